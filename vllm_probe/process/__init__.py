@@ -1,0 +1,1 @@
+"""What runs inside each process of a server, whatever the engine generation."""

@@ -1,0 +1,1 @@
+"""Everything the probe saves: file names, and a model of each format."""

@@ -1,0 +1,50 @@
+"""The names inside a launch folder. Released folders must stay readable, so none may change."""
+
+import re
+from pathlib import Path
+
+# <UTC start>-<8 hex>, so that sorting by name sorts by age.
+LAUNCH_FOLDER = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
+
+LAUNCH = "launch.json"
+STOPPING = "stopping.json"
+BUNDLES = "crash_*.crash"
+CHECKS = "all-reduce-*.json"
+SNAPSHOTS = "*.snapshot.pickle"
+STATES = "state-*.json"
+
+# Series of JSON lines. Each process appends to <series>-<host>-<pid>.jsonl; when that fills, it
+# becomes <series>-<host>-<pid>.<number>.jsonl, and a moment later the same name with .gz.
+RECORDS = "records"
+STALLS = "stalls"
+GPU = "gpu"
+
+
+def series_files(folder: Path, series: str) -> list[Path]:
+    """Every file of a series, each process's in the order written."""
+    packed = set(folder.glob(f"{series}-*.jsonl.gz"))
+    # Just after gzipping, both forms of a file exist.
+    plain = {p for p in folder.glob(f"{series}-*.jsonl") if Path(f"{p}.gz") not in packed}
+    return sorted(packed | plain)
+
+
+def process_file(folder: Path, kind: str, host: str, pid: int, suffix: str) -> Path:
+    return folder / f"{kind}-{re.sub(r'[^A-Za-z0-9_-]', '_', host)}-{pid}{suffix}"
+
+
+def state_file(folder: Path, host: str, pid: int) -> Path:
+    return process_file(folder, "state", host, pid, ".json")
+
+
+def fatal_stack_file(folder: Path, host: str, pid: int) -> Path:
+    """faulthandler's output on a fatal signal. Empty for a process that had none."""
+    return process_file(folder, "fatal", host, pid, ".txt")
+
+
+def check_file(folder: Path, dp_rank: int, pp_rank: int) -> Path:
+    return folder / f"all-reduce-dp{dp_rank}-pp{pp_rank}.json"
+
+
+def launch_folders(directory: Path) -> list[Path]:
+    """The launch folders directly inside a directory, oldest first."""
+    return sorted(p for p in directory.glob("*") if LAUNCH_FOLDER.fullmatch(p.name) and p.is_dir())

@@ -1,0 +1,1 @@
+"""Where records go: the log, files, the shared state and Prometheus."""

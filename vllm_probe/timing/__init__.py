@@ -1,0 +1,1 @@
+"""Forwards, regions and clocks. Knows nothing of vLLM and needs at most torch."""
