@@ -1,0 +1,1 @@
+"""Reports on saved files. Nothing here needs torch, vLLM or a running server."""
