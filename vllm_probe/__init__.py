@@ -1,0 +1,126 @@
+"""Hand-placed timers. They work in any program, with or without vLLM or torch.
+
+While BI100_PROFILE is off they check nothing and import only the standard library.
+"""
+
+import functools as _functools
+import inspect as _inspect
+import os as _os
+import sys as _sys
+import typing as _t
+from contextlib import AbstractContextManager as _ContextManager
+from contextlib import nullcontext as _nullcontext
+
+if _t.TYPE_CHECKING:
+    from vllm_probe.manual import Manual
+
+__all__ = [
+    "bi100_profile_count",
+    "bi100_profile_event_enabled",
+    "bi100_profile_flush",
+    "bi100_profile_transaction",
+    "bi100_timer",
+]
+
+_Function = _t.TypeVar("_Function", bound=_t.Callable[..., _t.Any])
+_INERT: _ContextManager[None] = _nullcontext()
+_MAX_CACHED_NAMES = 4096
+_timers: dict[str, _ContextManager[None]] = {}
+
+
+def _switched_on() -> bool:
+    # A value other than 1 counts too, so that the settings get to refuse it.
+    return _os.environ.get("BI100_PROFILE", "") not in ("", "0")
+
+
+@_functools.cache
+def _manual() -> "Manual | None":
+    if not _switched_on():
+        return None
+    from vllm_probe.manual import Manual
+    from vllm_probe.settings import load_settings
+
+    return Manual(load_settings())
+
+
+def _find_tracing() -> bool:
+    """Dynamo folds torch's own test to True, and so never traces past it into the probe."""
+    global _tracing
+    torch = _sys.modules.get("torch")
+    # The second is its name before torch 2.3.
+    test = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or getattr(
+        getattr(torch, "_utils", None), "is_compiling", None
+    )
+    if test is None:
+        return False
+    if test():
+        return True
+    _tracing = test
+    return False
+
+
+_tracing: _t.Callable[[], bool] = _find_tracing
+
+
+def _recording() -> "Manual | None":
+    manual = None if _tracing() else _manual()
+    return manual if manual is not None and manual.event_enabled() else None
+
+
+def bi100_timer(name: str) -> _ContextManager[None]:
+    """Time the body of a `with` block as the region `name`. Regions nest."""
+    if _tracing():
+        return _INERT
+    try:
+        return _timers[name]
+    except (KeyError, TypeError):
+        pass
+    manual = _manual()
+    timer = _INERT if manual is None else manual.timer(name)
+    if isinstance(name, str) and len(_timers) < _MAX_CACHED_NAMES:
+        _timers[name] = timer
+    return timer
+
+
+def bi100_profile_event_enabled() -> bool:
+    """Whether the probe is on, in `event` mode, and not silenced by start-up."""
+    return _recording() is not None
+
+
+def bi100_profile_count(name: str | None = None, /, **metadata: bool | int | str) -> None:
+    """Add 1 to this forward's counter row for that name and metadata."""
+    manual = _recording()
+    if manual is not None:
+        manual.count(metadata.pop("name", None) if name is None else name, metadata)
+
+
+def bi100_profile_flush(*, tp_rank: int, **metadata: bool | int | str) -> dict[str, _t.Any] | None:
+    """Wait for the device, then log this forward's record and return it.
+
+    Returns None if no region was timed, and inside an automatic forward, whose record gets the
+    metadata instead.
+    """
+    manual = _recording()
+    return None if manual is None else manual.flush(tp_rank, metadata)
+
+
+def bi100_profile_transaction(function: _Function) -> _Function:
+    """Make each call one forward. It must flush before it returns; a failure discards its data."""
+    name = getattr(function, "__qualname__", type(function).__name__)
+
+    @_functools.wraps(function)
+    def transaction(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+        manual = _recording()
+        if manual is None:
+            return function(*args, **kwargs)
+        with manual.transaction(name):
+            return function(*args, **kwargs)
+
+    @_functools.wraps(function)
+    async def async_transaction(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+        manual = _recording()
+        with _INERT if manual is None else manual.transaction(name):
+            return await function(*args, **kwargs)
+
+    is_async = _inspect.iscoroutinefunction(function)
+    return _t.cast(_Function, async_transaction if is_async else transaction)

@@ -12,6 +12,9 @@ BUNDLES = "crash_*.crash"
 CHECKS = "all-reduce-*.json"
 SNAPSHOTS = "*.snapshot.pickle"
 STATES = "state-*.json"
+STACKS = ("fatal-*-[0-9]*.txt", "stuck-*-[0-9]*.txt")
+# Made by the one process that gets to report a death or a hang.
+CLAIMS = "reported-*.claim"
 
 # Series of JSON lines. Each process appends to <series>-<host>-<pid>.jsonl; when that fills, it
 # becomes <series>-<host>-<pid>.<number>.jsonl, and a moment later the same name with .gz.
@@ -39,6 +42,11 @@ def state_file(folder: Path, host: str, pid: int) -> Path:
 def fatal_stack_file(folder: Path, host: str, pid: int) -> Path:
     """faulthandler's output on a fatal signal. Empty for a process that had none."""
     return process_file(folder, "fatal", host, pid, ".txt")
+
+
+def stuck_stack_file(folder: Path, host: str, pid: int) -> Path:
+    """faulthandler's output from the last time that native code kept the GIL for too long."""
+    return process_file(folder, "stuck", host, pid, ".txt")
 
 
 def check_file(folder: Path, dp_rank: int, pp_rank: int) -> Path:

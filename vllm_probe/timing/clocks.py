@@ -1,0 +1,101 @@
+"""The two clocks. Each hands out events to record now and to read later."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any, Protocol
+
+# Each pooled event holds a driver handle, so a burst must not keep its peak for ever.
+MAX_POOLED_EVENTS = 32_768
+
+
+class Clock(Protocol):
+    name: str
+    capturing: Callable[[], bool]
+    new_event: Callable[[], Any]
+
+    def supply(self, limit: int) -> Iterator[Any]:
+        """Up to `limit` unused events. A step raises IndexError while the pool is empty."""
+
+    def finished(self, events: Sequence[Any]) -> bool: ...
+
+    def wait(self, events: Sequence[Any]) -> None: ...
+
+    def offsets_ms(self, events: Sequence[Any], host_ns: Sequence[int]) -> list[float]:
+        """Each finished event's time since the first."""
+
+    def recycle(self, events: Sequence[Any]) -> None: ...
+
+
+class _NoEvent:
+    # A builtin, since this runs twice a region and a method would cost a Python frame.
+    record = staticmethod(bool)
+
+
+class HostClock:
+    """On a CPU the work is done when the call returns, so the host's times are the device's."""
+
+    name = "host"
+
+    def __init__(self) -> None:
+        self.capturing: Callable[[], bool] = bool
+        self.new_event: Callable[[], Any] = _NoEvent
+        self._event = _NoEvent()
+
+    def supply(self, limit: int) -> Iterator[Any]:
+        return repeat(self._event, limit)
+
+    def finished(self, events: Sequence[Any]) -> bool:
+        return True
+
+    def wait(self, events: Sequence[Any]) -> None:
+        pass
+
+    def offsets_ms(self, events: Sequence[Any], host_ns: Sequence[int]) -> list[float]:
+        first = host_ns[0]
+        return [(ns - first) / 1e6 for ns in host_ns]
+
+    def recycle(self, events: Sequence[Any]) -> None:
+        pass
+
+
+class CudaClock:
+    """Pooled CUDA events. `cuda` is `torch.cuda`, or a simulation of it."""
+
+    name = "cuda"
+
+    def __init__(self, cuda: Any, device: int) -> None:
+        self.cuda = cuda
+        self.device = device
+        self.capturing: Callable[[], bool] = cuda.is_current_stream_capturing
+        self.new_event: Callable[[], Any] = partial(cuda.Event, enable_timing=True)
+        self._pool: deque[Any] = deque(maxlen=MAX_POOLED_EVENTS)
+        self._thread = threading.local()
+
+    def select_device(self) -> None:
+        """A thread that skips this makes a context, of some hundred MB, on device 0."""
+        if not hasattr(self._thread, "selected"):
+            self.cuda.set_device(self.device)
+            self._thread.selected = True
+
+    def supply(self, limit: int) -> Iterator[Any]:
+        # All in C, and unlike a generator it carries on after raising.
+        return map(deque.pop, repeat(self._pool, limit))
+
+    def finished(self, events: Sequence[Any]) -> bool:
+        # The last event vouches only for its own stream, but it is the likeliest to say no.
+        return all(event.query() for event in reversed(events))
+
+    def wait(self, events: Sequence[Any]) -> None:
+        for event in reversed(events):
+            if not event.query():
+                event.synchronize()
+
+    def offsets_ms(self, events: Sequence[Any], host_ns: Sequence[int]) -> list[float]:
+        since_first = events[0].elapsed_time
+        return [0.0, *map(since_first, events[1:])]
+
+    def recycle(self, events: Sequence[Any]) -> None:
+        self._pool.extend(events)

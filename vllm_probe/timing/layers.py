@@ -1,0 +1,46 @@
+"""Wrappers on a model's seams that go in for one forward and come out again."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from vllm_probe.timing.structure import Seam
+
+Region = AbstractContextManager[None]
+
+
+def timed(call: Callable[..., Any], region: Region) -> Callable[..., Any]:
+    def in_region(*args: Any, **kwargs: Any) -> Any:
+        with region:
+            return call(*args, **kwargs)
+
+    return in_region
+
+
+class LayerWrappers:
+    """Shadows each seam's method in its owner's __dict__: hooks would not fire on modules whose
+    `forward` vLLM calls directly, and setattr on a module is ten times slower."""
+
+    def __init__(self, seams: Iterable[Seam], region: Callable[[Seam], Region]) -> None:
+        # Tied layers and shared kernels are one object reached twice.
+        unique = {(id(seam.owner), seam.method): seam for seam in seams}
+        self._seams = [(seam.owner, seam.method, region(seam)) for seam in unique.values()]
+        self._undo: list[tuple[dict[str, Any], str, Any, Any]] = []
+
+    def install(self) -> None:
+        # Looked up afresh, so that whatever else has wrapped the method since is still called.
+        for owner, method, region in self._seams:
+            attributes = owner.__dict__
+            wrapper = timed(getattr(owner, method), region)
+            self._undo.append((attributes, method, attributes.get(method), wrapper))
+            attributes[method] = wrapper
+
+    def remove(self) -> None:
+        for attributes, method, before, wrapper in self._undo:
+            # A module may replace its own forward on the first call; that must stand.
+            if attributes.get(method) is wrapper:
+                if before is None:
+                    del attributes[method]
+                else:
+                    attributes[method] = before
+        self._undo.clear()

@@ -1,0 +1,130 @@
+"""Finds a model's regions from its shape: no list of models, and no import of vLLM.
+
+A decoder layer is a member of a ModuleList that holds an attention or state-space kernel. Its
+children are named by what they contain.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+ATTENTION_KERNEL = "full_attn.attention"
+MOE = "layer.moe"
+
+
+@dataclass(frozen=True)
+class Seam:
+    """A method whose calls are one region."""
+
+    owner: Any
+    method: str
+    name: str
+    layer: int | None = None
+    # Inside a compiled module, where a wrapper would be traced or skipped.
+    compiled: bool = False
+
+
+def _is(module: Any, *class_names: str) -> bool:
+    return any(cls.__name__ in class_names for cls in type(module).__mro__)
+
+
+def _is_attention(module: Any) -> bool:
+    return _is(module, "Attention", "MLAAttention") and hasattr(module, "impl")
+
+
+def _is_linear_attention(module: Any) -> bool:
+    return _is(module, "MambaBase") or "DeltaNet" in type(module).__name__
+
+
+def _is_experts(module: Any) -> bool:
+    return _is(module, "FusedMoE", "MoERunner", "MoERunnerInterface")
+
+
+def _is_norm(module: Any) -> bool:
+    return any("Norm" in cls.__name__ for cls in type(module).__mro__)
+
+
+def _is_linear(module: Any) -> bool:
+    return _is(module, "Linear", "LinearBase", "BaseLinearLayerWithLoRA")
+
+
+def _is_embedding(module: Any) -> bool:
+    embeds = _is(module, "Embedding", "VocabParallelEmbedding", "VocabParallelEmbeddingWithLoRA")
+    return embeds and not _is(module, "ParallelLMHead")
+
+
+def _is_layer(module: Any) -> bool:
+    return any(_is_attention(m) or _is_linear_attention(m) for m in module.modules())
+
+
+def is_compiled(module: Any) -> bool:
+    by_vllm = not getattr(module, "do_not_compile", True)
+    by_torch = getattr(module, "_compiled_call_impl", None) is not None
+    return by_vllm or by_torch or _is(module, "OptimizedModule")
+
+
+def find_seams(module: Any, compiled: bool = False) -> Iterator[Seam]:
+    compiled = compiled or is_compiled(module)
+    children = list(module.children())
+    stacks = [c for c in children if _is(c, "ModuleList") and any(map(_is_layer, c))]
+    if not stacks:
+        for child in children:
+            yield from find_seams(child, compiled)
+        return
+    for stack in stacks:
+        for index, layer in enumerate(stack):
+            yield from _layer_seams(layer, index, compiled or is_compiled(layer))
+    for child in children:
+        if _is_embedding(child):
+            yield Seam(child, "forward", "model.embed", None, compiled)
+    norms = [c for c in children[children.index(stacks[-1]) :] if _is_norm(c)]
+    if norms:
+        yield Seam(norms[-1], "forward", "model.final_norm", None, compiled)
+
+
+def _layer_seams(layer: Any, index: int, compiled: bool) -> Iterator[Seam]:
+    norms = [(name, child) for name, child in layer.named_children() if _is_norm(child)]
+    for position, (attribute, norm) in enumerate(norms):
+        if name := _norm_name(attribute, position, len(norms)):
+            yield Seam(norm, "forward", name, index, compiled)
+    for child in layer.children():
+        if name := _block_name(child):
+            yield Seam(child, "forward", name, index, compiled)
+    for module in layer.modules():
+        if _is_attention(module):
+            # Without use_direct_call the kernel is behind a custom op, which Dynamo leaves shut.
+            traced = compiled and getattr(module, "use_direct_call", True)
+            if hasattr(module, "forward_impl"):
+                yield Seam(module, "forward_impl", ATTENTION_KERNEL, index, traced)
+            else:
+                yield Seam(module.impl, "forward", ATTENTION_KERNEL, index, traced)
+        elif compiled and _is_experts(module):
+            runner = getattr(module, "runner", module)
+            entry = getattr(runner, "_forward_entry", None)
+            if hasattr(runner, "_forward_impl") and _is(entry, "OpOverloadPacket", "OpOverload"):
+                yield Seam(runner, "_forward_impl", MOE, index)
+
+
+def _norm_name(attribute: str, position: int, norms: int) -> str | None:
+    if attribute.startswith(("input_", "pre_att")):
+        return "layer.input_norm"
+    if attribute.startswith("post_att"):
+        return "layer.post_attn_norm"
+    # With other names, only a plain pair can be told apart.
+    if norms == 2 and not attribute.startswith("post_"):
+        return ("layer.input_norm", "layer.post_attn_norm")[position]
+    return None
+
+
+def _block_name(block: Any) -> str | None:
+    inside = list(block.modules())
+    if any(map(_is_attention, inside)):
+        return "layer.full_attn"
+    if any(map(_is_linear_attention, inside)):
+        return "layer.gdn"
+    if any(map(_is_experts, inside)):
+        return MOE
+    # A LoRA layer wraps one linear layer in another; an MLP has two side by side.
+    if not _is_linear(block) and sum(map(_is_linear, block.children())) >= 2:
+        return "layer.mlp"
+    return None

@@ -1,0 +1,51 @@
+"""`sync` mode: wait for the device at both ends of a region, and print its time at once."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from time import perf_counter_ns
+
+from vllm_probe.timing.tape import Timer
+
+# None stands for a region that is not being timed.
+_starts_ns: ContextVar[tuple[int | None, ...]] = ContextVar("vllm_probe_sync", default=())
+
+
+class SyncTimer(Timer):
+    """`settle` waits for the device, or returns False where nothing may be timed."""
+
+    __slots__ = ("report", "settle")
+
+    def __init__(
+        self,
+        name: str,
+        alias: str | None,
+        settle: Callable[[], bool],
+        report: Callable[[str, float], None],
+    ) -> None:
+        super().__init__(name, alias)
+        self.settle = settle
+        self.report = report
+
+    def __enter__(self) -> None:
+        start_ns = None
+        if self.settle():
+            super().__enter__()
+            start_ns = perf_counter_ns()
+        _starts_ns.set((*_starts_ns.get(), start_ns))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        *outer, start_ns = _starts_ns.get() or (None,)
+        _starts_ns.set(tuple(outer))
+        if start_ns is None:
+            return
+        try:
+            if not self.settle():
+                return
+        except Exception:
+            # The device's error is news only when the body has none of its own.
+            if error is None:
+                raise
+            return
+        elapsed_ms = (perf_counter_ns() - start_ns) / 1e6
+        super().__exit__(kind, error, traceback)
+        self.report(self.opening.alias or self.opening.name, elapsed_ms)
