@@ -1,0 +1,148 @@
+"""A bundle in a few lines, for the log, /dev/termination-log and a bug report."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_probe.crash.advice import advice_for
+from vllm_probe.crash.classify import telling_line
+from vllm_probe.crash.redact import redact_secrets
+
+HEADING = "vllm-probe: failure of kind"
+_ROLES = {"api_server": "the API server", "engine": "the engine", "launcher": "the launcher"}
+_FRAME = re.compile(r'\s*File "(?:.*-packages/)?(.*)", line (\d+),? in (.*)')
+_FLAGS = (
+    "model",
+    "dtype",
+    "quantization",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "max_model_len",
+    "gpu_memory_utilization",
+    "enforce_eager",
+)
+# Twelve lines of this length stay under the 4,096 bytes that Kubernetes keeps.
+_LINE_BYTES = 330
+
+
+def process_name(process: Mapping[str, Any]) -> str:
+    if process.get("tp_rank") is None:
+        return _ROLES.get(process.get("role", ""), f"a {process.get('role') or 'process'}")
+    others = [f"{n} {process[f'{n}_rank']}" for n in ("pp", "dp") if process.get(f"{n}_rank")]
+    return f"rank {process['tp_rank']}" + (f" ({', '.join(others)})" if others else "")
+
+
+def one_line(text: str, limit_bytes: int) -> str:
+    """Printable and on one line, so that an error's text cannot forge a line or move a cursor."""
+    text = "".join(c if c.isprintable() else " " for c in text[: 4 * limit_bytes]).strip()
+    data = text.encode()
+    if len(data) <= limit_bytes:
+        return text
+    return data[: limit_bytes - 3].decode(errors="ignore") + "..."
+
+
+def evidence(error: Mapping[str, Any], *, raised: bool) -> str:
+    """The one line of a bundle's error that shows its kind."""
+    if not raised:
+        return str(error["message"])
+    own = f"{error['type']}: {error['message']}"
+    for text in (own, "\n".join(error.get("traceback") or [])):
+        if line := telling_line(text, error["kind"]):
+            return line
+    return own.strip().partition("\n")[0]
+
+
+def brief(bundle: dict[str, Any], path: Path | None) -> str:
+    """At most 15 lines and under 4,096 bytes. What the bundle lacks is left out."""
+    error = bundle.get("error") or {}
+    kind = error.get("kind", "other")
+    raised = bundle.get("event", "error") == "error"
+    rows: list[tuple[str, Callable[[], str]]] = [
+        ("error", lambda: evidence(error, raised=raised)),
+        ("at", lambda: _place(error["traceback"])),
+        ("batch", lambda: _batch(bundle["in_flight"])),
+        ("gpu", lambda: _gpu(bundle["gpu_state"])),
+        ("config", lambda: _pairs(bundle["config"], _FLAGS, "=")),
+        ("versions", lambda: _versions(bundle)),
+        ("snapshot", lambda: bundle["memory_snapshot"] or ""),
+        ("try", lambda: advice_for(kind, error["message"], bundle.get("exit_signal"))[0]),
+        ("bundle", lambda: _shown(path) if path else "could not be written"),
+        ("more", lambda: f"vllm-probe explain {_shown(path.parent)}" if path else ""),
+    ]
+    lines = [f"{HEADING} {kind}{_who(bundle)}"]
+    for label, read in rows:
+        with suppress(LookupError, TypeError, AttributeError):
+            if text := read():
+                lines.append(f"{label + ':':10}{text}")
+    first, *rest = (one_line(line, _LINE_BYTES) for line in lines)
+    return "\n  ".join([first, *rest])
+
+
+def _shown(path: Path) -> str:
+    # The shell and the reader both understand this spelling of the home directory.
+    with suppress(ValueError, RuntimeError):
+        if Path.home() != Path("/"):
+            path = "~" / path.relative_to(Path.home())
+    return redact_secrets(str(path))
+
+
+def _who(bundle: dict[str, Any]) -> str:
+    process = bundle.get("process")
+    if not isinstance(process, dict):
+        return ""
+    if bundle.get("event") == "hang" and process.get("tp_rank") is None:
+        return f" on {process.get('host')}"
+    phase = f" during {process['startup_phase']}" if process.get("startup_phase") else ""
+    return f" in {process_name(process)}, pid {process.get('pid')} on {process.get('host')}{phase}"
+
+
+def _place(traceback: list[str]) -> str:
+    """The last three frames of the innermost cause."""
+    frames = []
+    for line in traceback:
+        if match := _FRAME.fullmatch(line):
+            frames.append(f"{match[1][-70:]}:{match[2]} in {match[3]}")
+        elif frames and not line.startswith(" "):
+            break
+    return " < ".join(frames[:-4:-1])
+
+
+def _batch(batch: dict[str, Any]) -> str:
+    if batch["phase"] == "all_reduce_check":
+        return ""
+    features = [name for name, used in (batch.get("features") or {}).items() if used]
+    return (
+        f"step {batch['step']}, {batch['phase']}, {batch['requests']} requests, "
+        f"{batch['prefill_tokens']} prefill and {batch['decode_tokens']} decode tokens, "
+        f"longest context {batch['context_len']}" + "".join(f", {name}" for name in features)
+    )
+
+
+def _gpu(state: dict[str, Any]) -> str:
+    device = next((d for d in state["devices"] if d.get("own")), None)
+    if device is None:
+        return f"{state['device_count']} x {state['devices'][0]['name']}"
+    parts = [f"{device['name']} (index {device['index']})"]
+    for word in ("total_memory", "free_memory", "allocated", "reserved"):
+        if (size := device.get(f"{word}_bytes")) is not None:
+            parts.append(f"{size / 2**30:.2f} GiB {word.removesuffix('_memory')}")
+    if device.get("ecc_uncorrected"):
+        parts.append(f"{device['ecc_uncorrected']} uncorrected ECC errors")
+    return ", ".join(parts + (device.get("throttle_reasons") or []))
+
+
+def _versions(bundle: dict[str, Any]) -> str:
+    environment = bundle["environment"]
+    known = {
+        **environment["libs"],
+        "python": environment["python"],
+        "driver": bundle["gpu_state"].get("driver_version"),
+    }
+    return _pairs(known, ("vllm", "torch", "triton", "nccl", "driver", "python", "vllm-probe"), " ")
+
+
+def _pairs(values: dict[str, Any], names: tuple[str, ...], between: str) -> str:
+    return ", ".join(f"{n}{between}{values[n]}" for n in names if values.get(n) is not None)

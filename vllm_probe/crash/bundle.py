@@ -1,0 +1,182 @@
+"""Builds and writes the one file that says why a process failed."""
+
+import logging
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from vllm_probe.crash.chain import traceback_lines
+from vllm_probe.crash.classify import classify_crash
+from vllm_probe.crash.devices import gpu_state
+from vllm_probe.crash.environment import environment
+from vllm_probe.crash.redact import Redactor, text_of
+from vllm_probe.crash.size import encode, fit
+
+logger = logging.getLogger(__name__)
+
+_TAIL_ROWS = 50
+_T = TypeVar("_T")
+
+
+def build_crash_bundle(
+    *,
+    error: BaseException | str,
+    config: object = None,
+    metrics: object = None,
+    run_id: str | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """A redacted account of `error` and of the machine, as strict-JSON data. Never raises."""
+    return assemble(error, config=config, metrics=metrics, run_id=run_id, output_dir=output_dir)
+
+
+def assemble(
+    error: object,
+    *,
+    config: object,
+    metrics: object,
+    run_id: object,
+    output_dir: Any,
+    read_gpus: Callable[[], dict[str, Any]] = gpu_state,
+    stated: dict[str, Any] | None = None,
+    serving: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`stated` overrides what is worked out about the error; `serving` adds top-level keys."""
+    no_gpus = {"available": False, "device_count": 0, "devices": []}
+    bundle: dict[str, Any] = {
+        "format_version": 1,
+        "created_at": datetime.now(timezone.utc).isoformat(timespec="microseconds"),
+        "run_id": None,
+        "output_dir": None,
+        "error": {"type": type(error).__name__, "message": "", "kind": "other", "traceback": []},
+        **dict.fromkeys(serving or ()),
+        "gpu_state": no_gpus,
+        "environment": {},
+        "metrics_tail": [],
+        "config": {},
+    }
+    try:
+        rows: list[Any] = _attempt(lambda: _last_rows(metrics), [])
+        redactor = Redactor(config, rows)
+        cut: list[str] = []
+
+        def add(key: str, read: Callable[[], Any]) -> None:
+            cuts = redactor.cuts
+            bundle[key] = _attempt(read, bundle[key])
+            if redactor.cuts > cuts:
+                cut.append(key)
+
+        # In order of worth: once the redactor's allowance is spent, the rest is left out.
+        add("error", lambda: _describe(error, redactor) | (stated or {}))
+        add("run_id", lambda: None if run_id is None else redactor.text(text_of(run_id), 1_000))
+        if output_dir is not None:
+            add("output_dir", lambda: redactor.text(PurePath(output_dir).name, 1_000))
+        add("environment", lambda: redactor.value(environment()))
+        add("gpu_state", lambda: redactor.value(read_gpus()))
+        for key, value in (serving or {}).items():
+            add(key, partial(redactor.value, value))
+        # Each has its own allowance, so a huge config does not cost the last forwards.
+        for key, read in (
+            ("config", lambda: redactor.value({} if config is None else config)),
+            ("metrics_tail", lambda: _redact_rows(rows, redactor)),
+        ):
+            redactor.renew()
+            add(key, read)
+        return fit(bundle, cut)
+    except BaseException as fault:
+        # Out of host memory or of stack. What is already in the bundle has been redacted.
+        note = f"Incomplete: {type(fault).__name__} while it was being built."
+        return {**bundle, "metrics_tail": [], "config": {}, "_truncated": True, "_note": note}
+
+
+def write_crash_bundle(
+    bundle: Mapping[str, Any], target_dir: str | os.PathLike[str] | None = None
+) -> Path:
+    """Write the bundle, redacted and within its size limit, and return the path.
+
+    A directory that cannot be written gets a warning, and the temporary directory is used.
+    """
+    content = encode(_made_safe(bundle))
+    name = f"crash_{datetime.now(timezone.utc):%Y%m%dT%H%M%SZ}_{os.urandom(4).hex()}.crash"
+    folder = Path(target_dir or os.environ.get("BI100_PROFILE_DIR") or "vllm-probe")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return replace_file(folder / name, content)
+    except OSError as error:
+        path = replace_file(Path(tempfile.gettempdir(), name), content)
+        logger.warning("Could not write the crash bundle in %s (%s); see %s", folder, error, path)
+        return path
+
+
+def replace_file(path: Path, content: bytes) -> Path:
+    """Readers see all of the content or none of it. The mode is 0600."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+    return path
+
+
+def _made_safe(bundle: Mapping[str, Any]) -> dict[str, Any]:
+    # The caller may have added to the bundle, or made it by hand.
+    redactor = Redactor(bundle)
+    safe: dict[str, Any] = {}
+    cut: list[str] = []
+    for key, value in bundle.items():
+        cuts = redactor.cuts
+        if len(safe) < 20:
+            redactor.renew()
+        part = redactor.value({key: value})
+        safe.update(part)
+        if redactor.cuts > cuts:
+            cut += part or ["further keys"]
+    return fit(safe, cut)
+
+
+def _attempt(read: Callable[[], _T], otherwise: _T) -> _T:
+    try:
+        return read()
+    except BaseException:
+        return otherwise
+
+
+def _describe(error: object, redactor: Redactor) -> dict[str, Any]:
+    raised = error if isinstance(error, BaseException) else None
+    return {
+        "type": redactor.text(type(error).__name__, 200),
+        "message": redactor.text(text_of(error)),
+        "kind": classify_crash(text_of(error) if raised is None else raised),
+        "traceback": [] if raised is None else traceback_lines(raised, redactor),
+    }
+
+
+def _last_rows(metrics: object) -> list[Any]:
+    if metrics is None:
+        return []
+    if isinstance(metrics, Mapping | str | bytes) or not isinstance(metrics, Iterable):
+        return [metrics]
+    if isinstance(metrics, Sequence):
+        return list(islice(reversed(metrics), _TAIL_ROWS))[::-1]
+    # An iterator may have no end, and may raise part of the way.
+    rows: deque[Any] = deque(maxlen=_TAIL_ROWS)
+    with suppress(Exception):
+        rows.extend(islice(metrics, 1_000_000))
+    return list(rows)
+
+
+def _redact_rows(rows: list[Any], redactor: Redactor) -> list[Any]:
+    newest_first = [redactor.value(row) for row in reversed(rows) if not redactor.spent]
+    redactor.cuts += len(rows) - len(newest_first)
+    return newest_first[::-1]
