@@ -1,0 +1,132 @@
+"""Times an all-reduce and checks its sums.
+
+Every rank must make exactly the same calls, so each decision comes from numbers that were
+themselves exchanged. Every tensor is (tokens, hidden size) in the model's dtype, because some of
+vLLM's backends size their workspace from the first one they see.
+"""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Any
+
+import torch
+
+from vllm_probe.nccl.reference import MIB
+from vllm_probe.nccl.timing import Timing
+from vllm_probe.nccl.topology import Seat, find_seat
+
+_DECODE_TOKENS = (1, 32)
+_LARGE_BYTES = (4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB)
+_LARGEST_ON_CPU = 64 * MIB
+_BUDGET_S = 7.0
+_BATCHES = 5
+_BATCH_S = 0.04
+_MAX_CALLS_PER_BATCH = 50
+_NOTE_BYTES = 1024
+# A prime, so that the pattern never lines up with a chunk that went to the wrong place.
+_PERIOD = 251
+
+
+@dataclass(frozen=True)
+class Group:
+    all_reduce: Callable[[Any], Any]
+    device: Any
+    dtype: Any
+    hidden_size: int
+    rank: int
+    world_size: int
+
+
+def measure(
+    group: Group, clock: Callable[[], float] = time.perf_counter
+) -> tuple[list[Seat], list[Timing]]:
+    """Every rank's seat, and the slowest rank's time at each size. All ranks get the same."""
+    try:
+        # Also the first call, which may take seconds to set up connections.
+        seats = [Seat(**note) for note in _exchange(group, asdict(find_seat(group.device))) or []]
+        return seats, _sweep(group, clock)
+    finally:
+        if group.device.type != "cpu":
+            _synchronize(group)
+            getattr(torch, group.device.type).empty_cache()
+
+
+def _sweep(group: Group, clock: Callable[[], float]) -> list[Timing]:
+    token_bytes = group.hidden_size * torch.empty(0, dtype=group.dtype).element_size()
+    large = [size for size in _LARGE_BYTES if group.device.type != "cpu" or size <= _LARGEST_ON_CPU]
+    counts = sorted({*_DECODE_TOKENS, *(math.ceil(size / token_bytes) for size in large)})
+    timings = []
+    began = clock()
+    for tokens, following in zip(counts, [*counts[1:], 0], strict=True):
+        correct = _sums_correct(group, tokens)
+        # Zeros stay zeros where the reduction is in place.
+        zeros = torch.zeros(tokens, group.hidden_size, dtype=group.dtype, device=group.device)
+        seconds = _time(group, zeros, 1, clock)
+        first = _exchange(group, seconds)
+        calls = min(max(int(_BATCH_S / max(*first, 1e-9)), 1), _MAX_CALLS_PER_BATCH) if first else 1
+        seconds = median(_time(group, zeros, calls, clock) for _ in range(_BATCHES))
+        del zeros
+        notes = _exchange(group, [seconds, clock() - began, correct]) or [[seconds, 0, False]]
+        seconds, spent_s, _ = map(max, zip(*notes, strict=True))
+        correct = all(note[2] for note in notes)
+        timings.append(Timing(tokens * token_bytes, seconds, correct))
+        # A small message's time is latency, and does not grow with its size.
+        growth = following / tokens if tokens > _DECODE_TOKENS[0] else 1
+        if not correct or spent_s + seconds * min(growth, 4) * (_BATCHES + 3) > _BUDGET_S:
+            break
+    return timings
+
+
+def _time(group: Group, tensor: Any, calls: int, clock: Callable[[], float]) -> float:
+    _synchronize(group)
+    start = clock()
+    for _ in range(calls):
+        group.all_reduce(tensor)
+    _synchronize(group)
+    return (clock() - start) / calls
+
+
+def _sums_correct(group: Group, tokens: int) -> bool:
+    """Also the warm-up at this size. No random numbers: vLLM has just set its seed."""
+
+    def pattern(rank: int) -> list[int]:
+        # Small whole numbers add up exactly in bfloat16, in any order.
+        return [(i * (rank + 1) + rank) % _PERIOD % 3 for i in range(_PERIOD)]
+
+    def tiled(values: list[int]) -> Any:
+        count = tokens * group.hidden_size
+        tile = torch.tensor(values, dtype=group.dtype, device=group.device)
+        return tile.repeat(count // _PERIOD + 1)[:count].view(tokens, group.hidden_size)
+
+    result = group.all_reduce(tiled(pattern(group.rank)))
+    sums = [sum(column) for column in zip(*map(pattern, range(group.world_size)), strict=True)]
+    # Not equality: a quantizing all-reduce is allowed its rounding.
+    return bool(tiled(sums).sub_(result).abs_().max() < 0.5)
+
+
+def _exchange(group: Group, note: Any) -> list[Any] | None:
+    """Every rank's note, or None if the all-reduce garbled them.
+
+    Each rank writes JSON into its own rows, one byte a number, and the rest is zero.
+    """
+    rows = math.ceil(_NOTE_BYTES / group.hidden_size)
+    text = json.dumps(note).encode()
+    table = torch.zeros(group.world_size, rows * group.hidden_size, dtype=group.dtype, device="cpu")
+    table[group.rank, : len(text)] = torch.tensor(list(text), dtype=group.dtype, device="cpu")
+    summed = group.all_reduce(table.view(-1, group.hidden_size).to(group.device))
+    try:
+        return [
+            json.loads(bytes(map(round, row)).rstrip(b"\0"))
+            for row in summed.reshape(group.world_size, -1).tolist()
+        ]
+    except (ValueError, OverflowError):
+        return None
+
+
+def _synchronize(group: Group) -> None:
+    if group.device.type != "cpu":
+        getattr(torch, group.device.type).synchronize(group.device)

@@ -1,0 +1,130 @@
+"""What healthy hardware reaches. docs/all-reduce.md gives the sources."""
+
+import math
+import re
+from bisect import bisect_left
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+# From here on the link sets an all-reduce's time; below, launch and hop latency do.
+LARGE_BYTES = 16 * MIB
+FULL_NODE = 8
+
+
+class _Curve(NamedTuple):
+    """Bus bandwidth in GB/s of eight healthy GPUs on NVLink, at each of _CURVE_BYTES."""
+
+    ceiling: float
+    busbw: tuple[float, ...]
+    # The top without reduction in the switch (NVLS), which smaller groups do not gain from.
+    ring_top: float
+    # No more than this is expected, so that eight GPUs in a ring are still OK at their top.
+    cap: float
+
+
+_CURVE_BYTES = (32 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, GIB, 16 * GIB)
+_A100 = _Curve(300, (1.3, 7.5, 18.0, 72.3, 106, 172, 194, 229, 235), ring_top=235, cap=235)
+_H200 = _Curve(450, (1.4, 11.7, 39.9, 107, 220, 347, 436, 464, 482), ring_top=364.5, cap=450)
+_B200 = _Curve(900, (1.2, 9.5, 36.1, 76.5, 255, 401, 646, 723, 846), ring_top=675, cap=840)
+# Other cards get the A100's curve, which has no NVLS in it, scaled to their ceiling.
+_CURVES = {"h100": _H200, "h200": _H200, "b200": _B200}
+# The lowest share of the line rate that NCCL's maintainers have called good: 28 GB/s of 64.
+_PCIE_SHARE = 28 / 64
+
+# One way, in GB/s.
+_NVLINK = {"v100": 150, "a100": 300, "a800": 200, "h800": 200, "b200": 900}
+_NVLINK |= dict.fromkeys(("h100", "h200", "h20"), 450)
+_PCIE = {"v100": 16}
+_PCIE |= dict.fromkeys(("a100", "a800", "3090", "4090", "l40s", "l4", "a10", "biv100"), 32)
+_PCIE |= dict.fromkeys(("h100", "h200", "h20", "h800", "b200", "5090"), 64)
+
+
+def expected_bandwidth(gpu: str, link: str) -> float | None:
+    """The one-way ceiling in GB/s of a GPU's `nvlink` or `pcie` link, or None if unknown."""
+    link = link.strip().lower()
+    # A plug-in card's NVLink is a bridge to its neighbour, not the SXM part's fabric.
+    if link == "nvlink" and {"pcie", "nvl"} & set(_words(gpu)):
+        return None
+    ceiling = {"nvlink": _NVLINK, "pcie": _PCIE}.get(link, {}).get(model_of(gpu) or "")
+    return None if ceiling is None else float(ceiling)
+
+
+def nccl_bandwidth_check(
+    *, gpu: str, link: str, measured_gb_per_sec: float, message_bytes: int | None = None
+) -> dict[str, Any]:
+    """Grades a bus bandwidth against the ceiling or, given a size, a healthy node at that size."""
+    if not (_is(measured_gb_per_sec, Real) and 0 <= measured_gb_per_sec < math.inf):
+        raise ValueError(
+            f"measured_gb_per_sec must be a finite number >= 0, not {measured_gb_per_sec!r}"
+        )
+    if message_bytes is not None and not (_is(message_bytes, Integral) and message_bytes > 0):
+        raise ValueError(f"message_bytes must be a whole number > 0, not {message_bytes!r}")
+    expected = expected_bandwidth(gpu, link)
+    if expected is not None and message_bytes is not None:
+        expected = healthy_busbw(gpu, link.strip().lower(), expected, message_bytes, FULL_NODE)
+    ratio = None if expected is None else float(measured_gb_per_sec) / expected
+    return {
+        "expected_gb_per_sec": expected,
+        "measured_gb_per_sec": float(measured_gb_per_sec),
+        "ratio": ratio,
+        "status": status_of(ratio),
+    }
+
+
+def status_of(ratio: float | None) -> Literal["OK", "MINOR", "MAJOR", "UNKNOWN"]:
+    if ratio is None:
+        return "UNKNOWN"
+    return "OK" if ratio >= 0.8 else "MINOR" if ratio >= 0.5 else "MAJOR"
+
+
+def bus_factor(world_size: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it for an all-reduce."""
+    return 2 * (world_size - 1) / world_size
+
+
+def healthy_busbw(
+    gpu: str, link: str, ceiling: float, message_bytes: int, world_size: int
+) -> float | None:
+    if link == "pcie":
+        # There is no published curve by size, only the plateau.
+        return ceiling * _PCIE_SHARE if message_bytes >= LARGE_BYTES else None
+    curve = _CURVES.get(model_of(gpu) or "", _A100)
+    busbw = _interpolate(curve.busbw, message_bytes)
+    if world_size >= FULL_NODE:
+        busbw = min(busbw, curve.cap)
+    elif message_bytes >= LARGE_BYTES:
+        busbw *= curve.ring_top / curve.busbw[-1]
+    else:
+        # No slower than eight GPUs, which is a lower bus bandwidth by definition.
+        busbw *= min(bus_factor(world_size) / bus_factor(FULL_NODE), curve.ring_top / curve.cap)
+    scale = ceiling / curve.ceiling
+    # A faster link does not shorten a small message's latency.
+    return busbw * (scale if message_bytes >= LARGE_BYTES else min(scale, 1))
+
+
+def model_of(gpu: str) -> str | None:
+    """`h100` for `NVIDIA H100 80GB HBM3`. Whole words only: an A10G or a GH200 is another card."""
+    words = _words(gpu)
+    return None if "laptop" in words else next((word for word in words if word in _PCIE), None)
+
+
+def _words(gpu: str) -> list[str]:
+    # Iluvatar's BI-V100 is not a V100.
+    name = re.sub(r"\bbi[ _-]v", "biv", gpu.lower()).replace("rtx", " ")
+    return re.findall(r"[a-z0-9]+", name)
+
+
+def _interpolate(busbw: tuple[float, ...], message_bytes: int) -> float:
+    if message_bytes <= _CURVE_BYTES[0]:  # Smaller messages take no less time.
+        return busbw[0] * message_bytes / _CURVE_BYTES[0]
+    if message_bytes >= _CURVE_BYTES[-1]:
+        return float(busbw[-1])
+    above = bisect_left(_CURVE_BYTES, message_bytes)
+    low, high = _CURVE_BYTES[above - 1 : above + 1]
+    share = math.log(message_bytes / low) / math.log(high / low)
+    return math.pow(busbw[above - 1], 1 - share) * math.pow(busbw[above], share)
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

@@ -1,0 +1,34 @@
+"""A check in words."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_probe.schema.check import Check
+
+
+def describe(check: Check) -> str:
+    """One line for a log, and one more for each likely cause."""
+    facts = [f"{check.world_size} ranks"]
+    facts += [fact for fact in (check.gpu, check.link) if fact]
+    if check.latency_us is not None:
+        facts.append(f"{check.latency_us:.0f} us at {size_text(check.sizes[0].bytes)}")
+    largest = check.sizes[-1]
+    facts.append(f"{largest.busbw_gb_per_sec:.2f} GB/s on the bus at {size_text(largest.bytes)}")
+    what = "TP all-reduce" if check.source == "server" else "All-reduce"
+    lines = [f"{what} check: {check.status} ({', '.join(facts)}). {check.reason}"]
+    return "\n".join(lines + [f"  - {cause}" for cause in check.likely_causes])
+
+
+def size_text(size_bytes: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >> shift:
+            return f"{round(size_bytes / (1 << shift), 1):g} {unit}"
+    return f"{size_bytes} B"
+
+
+def ratio_text(ratio: float) -> str:
+    """Rounded down, so that 0.799 never reads as 80% beside MINOR."""
+    return f"{int(Decimal(repr(ratio)) * 100)}%"

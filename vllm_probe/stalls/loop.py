@@ -1,0 +1,240 @@
+"""Finds what holds an event loop, without asyncio's debug mode, on uvloop too.
+
+A timer on the loop beats a few times per threshold. A thread sleeps until a beat is well overdue,
+then samples the loop's stack until the beat comes. A hold's length is how late the beat was, so
+it reads low by at most one period.
+"""
+
+import asyncio
+import contextvars
+import resource
+import sys
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from itertools import dropwhile
+from typing import NamedTuple
+
+from vllm_probe.stalls import stacks
+from vllm_probe.stalls.collector import GcMonitor
+from vllm_probe.stalls.pause import GARBAGE_COLLECTION, Monitor, Pause
+
+_MAX_STACKS = 200
+_OTHER_THREAD = stacks.Blame("another thread", "holding the GIL", [])
+_MANY_CALLBACKS = stacks.Blame("many short callbacks", "event loop", [])
+_NO_PYTHON = stacks.Blame("no Python code", "event loop", [])
+
+
+class _Beat(NamedTuple):
+    """The next beat: when it is due, and the collector's total when it was set."""
+
+    due_ns: int
+    gc_ns: int
+
+
+class _Late(NamedTuple):
+    beat: _Beat
+    came_ns: int
+    gc_ns: int
+    # The frames that run the loop, which every sample begins with.
+    base: stacks.Stack
+
+
+class _Usage(NamedTuple):
+    """What the sampler reads each time it wakes."""
+
+    now_ns: int
+    gc_ns: int
+    process_cpu_ns: int
+    loop_cpu_ns: int
+    sleeps: int
+
+
+class _Evidence:
+    """Where the time went while one beat was overdue, in nanoseconds."""
+
+    def __init__(self) -> None:
+        self.samples: Counter[stacks.Stack] = Counter()
+        self.other_thread_ns = 0
+        # The process was suspended or the loop was stopped: no hold at all.
+        self.excused_ns = 0
+
+
+class LoopMonitor(Monitor):
+    def __init__(self, threshold_s: float, gc: GcMonitor) -> None:
+        super().__init__()
+        # What ended the sampler thread, for the owner to report.
+        self.error: Exception | None = None
+        self._gc = gc
+        self._threshold_ns = int(threshold_s * 1e9)
+        self._period_ns = min(max(self._threshold_ns // 5, 2_000_000), 100_000_000)
+        self._late: deque[_Late] = deque(maxlen=64)
+        self._evidence: dict[_Beat, _Evidence] = {}
+        self._stopped = threading.Event()
+        self._sampler: threading.Thread | None = None
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Call it on the loop's thread. A monitor watches one loop, once."""
+        if self._sampler is not None:
+            return
+        self._loop = weakref.ref(loop)
+        self._thread_id = threading.get_ident()
+        self._loop_clock = time.pthread_getcpuclockid(self._thread_id)
+        # Empty, or the timer would keep the caller's context variables alive for ever.
+        self._context = contextvars.Context()
+        self._schedule(time.monotonic_ns())
+        self._sampler = threading.Thread(target=self._run, name="vllm-probe-loop", daemon=True)
+        self._sampler.start()
+
+    def stop(self) -> None:
+        """From any thread. It waits for nothing: the timer and the sampler lapse."""
+        self._stopped.set()
+
+    def _schedule(self, now_ns: int) -> None:
+        self._beat = _Beat(now_ns + self._period_ns, self._gc.spent_ns(now_ns))
+        if (loop := self._loop()) is not None:
+            loop.call_later(self._period_ns / 1e9, self._on_beat, context=self._context)
+
+    def _on_beat(self) -> None:
+        if self._stopped.is_set():
+            return
+        now_ns = time.monotonic_ns()
+        if now_ns - self._beat.due_ns >= self._threshold_ns:
+            base = stacks.walk(sys._getframe().f_back)
+            self._late.append(_Late(self._beat, now_ns, self._gc.spent_ns(now_ns), base))
+        self._schedule(now_ns)
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.stop()
+
+    def _watch(self) -> None:
+        before = self._usage()
+        while (running := self._loop_running()) is not None:
+            beat = self._beat
+            overdue_ns = before.now_ns - beat.due_ns
+            sleep_ns = max(self._threshold_ns // 2 - overdue_ns, self._period_ns)
+            if not running or overdue_ns > 20 * self._threshold_ns:
+                sleep_ns = max(sleep_ns, self._threshold_ns // 2)
+            if self._stopped.wait(sleep_ns / 1e9):
+                return
+            # The stack first: after a call that kept the GIL, this is the moment it returns.
+            overdue = self._beat if time.monotonic_ns() > self._beat.due_ns else None
+            stack = stacks.sample(self._thread_id) if overdue else None
+            now = self._usage()
+            for late in self._late.copy():
+                if late.beat is not overdue:
+                    self._weigh(late.beat, None, before, now, sleep_ns)
+            if overdue:
+                stack = stack if self._beat is overdue else None
+                self._weigh(overdue, stack, before, now, sleep_ns)
+            before = now
+            self._settle(now.now_ns)
+
+    def _loop_running(self) -> bool | None:
+        """None once it is closed or gone."""
+        loop = self._loop()
+        return None if loop is None or loop.is_closed() else loop.is_running()
+
+    def _usage(self) -> _Usage:
+        now_ns = time.monotonic_ns()
+        try:
+            loop_cpu_ns = time.clock_gettime_ns(self._loop_clock)
+        except OSError:  # The loop's thread has ended.
+            loop_cpu_ns = 0
+        sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return _Usage(
+            now_ns, self._gc.spent_ns(now_ns), time.process_time_ns(), loop_cpu_ns, sleeps
+        )
+
+    def _weigh(
+        self, beat: _Beat, stack: stacks.Stack | None, before: _Usage, now: _Usage, asked_ns: int
+    ) -> None:
+        """Gives the time since the sampler last woke to what it sees now."""
+        evidence = self._evidence.setdefault(beat, _Evidence())
+        wall_ns, gc_ns, cpu_ns, loop_cpu_ns, sleeps = (
+            a - b for a, b in zip(now, before, strict=True)
+        )
+        span_ns = max(1, now.now_ns - max(before.now_ns, beat.due_ns) - gc_ns)
+        overslept_ns = wall_ns - asked_ns - gc_ns
+        starved = overslept_ns > self._threshold_ns // 4
+        # A thread that waits for the GIL wakes every switch interval; a suspended one never does.
+        waited_for_gil = sleeps > 3 + overslept_ns / 1e9 / sys.getswitchinterval() / 10
+        worked = cpu_ns - gc_ns > asked_ns + overslept_ns // 4
+        if not self._loop_running() or (starved and not waited_for_gil and not worked):
+            evidence.excused_ns += span_ns
+        elif starved and cpu_ns - gc_ns > overslept_ns // 4 and loop_cpu_ns < cpu_ns // 10:
+            evidence.other_thread_ns += span_ns
+        elif stack is not None and (
+            stack in evidence.samples or len(evidence.samples) < _MAX_STACKS
+        ):
+            evidence.samples[stack] += span_ns
+
+    def _settle(self, weighed_until_ns: int) -> None:
+        # Until a pass's closing callback has run, its generation is not known.
+        while self._late and self._late[0].came_ns <= weighed_until_ns and not self._gc.collecting:
+            late = self._late.popleft()
+            self._judge(late, self._evidence.pop(late.beat, _Evidence()))
+        beat = self._beat
+        if not self._late:
+            self._evidence = {b: e for b, e in self._evidence.items() if b is beat}
+
+    def _judge(self, late: _Late, evidence: _Evidence) -> None:
+        due_ns = late.beat.due_ns
+        held_ns = late.came_ns - due_ns - evidence.excused_ns
+        passes = self._gc.passes(due_ns, late.came_ns)
+        gc_ns = late.gc_ns - late.beat.gc_ns
+        # The GC monitor has reported these already.
+        counted_ns = sum(
+            min(p.start_ns + p.duration_ns, late.came_ns) - max(p.start_ns, due_ns)
+            for p in passes
+            if p.reported
+        )
+        if held_ns - counted_ns < self._threshold_ns:
+            return
+        if held_ns - gc_ns < self._threshold_ns and passes:
+            generation = max(passes, key=lambda p: p.duration_ns).generation
+            shares = [(stacks.Blame(GARBAGE_COLLECTION, f"gen={generation}", []), 1)]
+        else:
+            shares = self._culprits(evidence, late.base)
+        total = sum(weight for _, weight in shares)
+        start_us = (time.time_ns() - time.monotonic_ns() + due_ns) // 1000
+        for blame, weight in shares:
+            seconds = (held_ns - counted_ns) * weight / total / 1e9
+            self._report(Pause("event_loop", start_us, seconds, *blame))
+            start_us += int(seconds * 1e6)
+
+    def _culprits(self, evidence: _Evidence, base: stacks.Stack) -> list[tuple[stacks.Blame, int]]:
+        """Usually one. Callbacks that each held the loop, back to back, share the hold."""
+        if evidence.other_thread_ns > sum(evidence.samples.values()):
+            return [(_OTHER_THREAD, 1)]
+        callbacks: dict[tuple[str, str], Counter[stacks.Stack]] = {}
+        for stack, weight in evidence.samples.items():
+            if own := _without_base(stack, base):
+                callbacks.setdefault((own[0].file, own[0].function), Counter())[own] += weight
+        if not callbacks:
+            return [(_NO_PYTHON, 1)]
+        total = sum(samples.total() for samples in callbacks.values())
+        shares = [
+            (blame, samples.total())
+            for samples in callbacks.values()
+            if samples.total() >= self._threshold_ns or 2 * samples.total() > total
+            if (blame := stacks.blame(samples))
+        ]
+        return shares or [(_MANY_CALLBACKS, 1)]
+
+
+def _without_base(stack: stacks.Stack, base: stacks.Stack) -> stacks.Stack:
+    """The callback's own frames; none if the loop was waiting for something to do."""
+    shared = 0
+    while stack[shared : shared + 1] == base[shared : shared + 1] != ():
+        shared += 1
+    own = stack[shared:]
+    if own and own[-1].file.endswith("selectors.py") and all(map(stacks.in_standard_library, own)):
+        return ()
+    return tuple(dropwhile(stacks.in_standard_library, own)) or own
