@@ -6,10 +6,11 @@ While BI100_PROFILE is off they check nothing and import only the standard libra
 import functools as _functools
 import inspect as _inspect
 import os as _os
-import sys as _sys
 import typing as _t
 from contextlib import AbstractContextManager as _ContextManager
 from contextlib import nullcontext as _nullcontext
+
+from vllm_probe.timing import dynamo as _dynamo
 
 if _t.TYPE_CHECKING:
     from vllm_probe.manual import Manual
@@ -43,33 +44,14 @@ def _manual() -> "Manual | None":
     return Manual(load_settings())
 
 
-def _find_tracing() -> bool:
-    """Dynamo folds torch's own test to True, and so never traces past it into the probe."""
-    global _tracing
-    torch = _sys.modules.get("torch")
-    # The second is its name before torch 2.3.
-    test = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None) or getattr(
-        getattr(torch, "_utils", None), "is_compiling", None
-    )
-    if test is None:
-        return False
-    if test():
-        return True
-    _tracing = test
-    return False
-
-
-_tracing: _t.Callable[[], bool] = _find_tracing
-
-
 def _recording() -> "Manual | None":
-    manual = None if _tracing() else _manual()
+    manual = None if _dynamo.tracing() else _manual()
     return manual if manual is not None and manual.event_enabled() else None
 
 
 def bi100_timer(name: str) -> _ContextManager[None]:
     """Time the body of a `with` block as the region `name`. Regions nest."""
-    if _tracing():
+    if _dynamo.tracing():
         return _INERT
     try:
         return _timers[name]

@@ -61,10 +61,11 @@ class Manual:
         self._loose = threading.local()
         self._previous_end_ns: int | None = None
 
-    def silenced(self) -> bool:
-        if self.settings.include_startup:
-            return False
+    def in_startup(self) -> bool:
         return self.warming_up or os.environ.get("BI100_IN_STARTUP_PROFILE") == "1"
+
+    def silenced(self) -> bool:
+        return not self.settings.include_startup and self.in_startup()
 
     def event_enabled(self) -> bool:
         return self.settings.mode == "event" and not self.silenced()

@@ -13,8 +13,6 @@ CHECKS = "all-reduce-*.json"
 SNAPSHOTS = "*.snapshot.pickle"
 STATES = "state-*.json"
 STACKS = ("fatal-*-[0-9]*.txt", "stuck-*-[0-9]*.txt")
-# Made by the one process that gets to report a death or a hang.
-CLAIMS = "reported-*.claim"
 
 # Series of JSON lines. Each process appends to <series>-<host>-<pid>.jsonl; when that fills, it
 # becomes <series>-<host>-<pid>.<number>.jsonl, and a moment later the same name with .gz.

@@ -38,7 +38,7 @@ METRICS = {
     "device_gap_seconds_total": Metric("counter", "Device time between forwards."),
     "events_total": Metric("counter", "Calls of bi100_profile_count.", ("counter",), 12),
     "dropped_total": Metric("counter", "Items that the probe could not keep.", ("what",), 7),
-    "errors_total": Metric("counter", "Faults inside the probe.", ("feature",), 6),
+    "errors_total": Metric("counter", "Faults inside the probe.", ("feature",), 11),
     "overhead_seconds_total": Metric(
         "counter", "The probe's own time, on the serving thread or behind it.", ("thread",), 2
     ),

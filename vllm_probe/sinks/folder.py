@@ -41,10 +41,8 @@ def _writable(folder: Path) -> Path:
         return folder
 
 
-def write_whole(path: Path, data: bytes, *, replace: bool = True) -> None:
+def write_whole(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
-    if not replace and path.exists():
-        return
     draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_native_id()}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

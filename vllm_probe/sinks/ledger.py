@@ -14,13 +14,16 @@ class Ledger:
         self._lock = threading.Lock()
         self._rows: dict[str, dict[Labels, Any]] = {name: {} for name in METRICS}
 
-    def add(self, name: str, labels: Labels = (), amount: float = 1) -> None:
+    def add(self, name: str, labels: Labels = (), amount: float = 1) -> float:
+        """Returns the new total."""
         rows = self._rows[name]
         with self._lock:
             if labels in rows:
                 rows[labels] += amount
             elif self._has_room(name):
                 rows[labels] = amount
+            total: float = rows.get(labels, 0)
+        return total
 
     def set(self, name: str, labels: Labels, value: float) -> None:
         rows = self._rows[name]

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -82,6 +83,7 @@ class LogQueue:
         self._drop = drop
         self._queue: queue.Queue[Callable[[], object]] = queue.Queue(MAX_QUEUED)
         self._sampling = False
+        self.cpu_s = 0.0
         threading.Thread(target=self._print, name="vllm-probe-log", daemon=True).start()
 
     def info(self, text: str) -> None:
@@ -126,3 +128,4 @@ class LogQueue:
                 line()
             except Exception:
                 self._drop()
+            self.cpu_s = time.thread_time()

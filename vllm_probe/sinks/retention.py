@@ -26,7 +26,6 @@ _OTHERS = (
     layout.SNAPSHOTS,
     layout.STATES,
     *layout.STACKS,
-    layout.CLAIMS,
 )
 _OURS = (*_SERIES, *_OTHERS, *(f"{pattern}*.tmp" for pattern in (*_SERIES, *_OTHERS)))
 _ORDINARY, _EVIDENCE, _BUNDLE = range(3)

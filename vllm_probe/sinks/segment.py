@@ -7,12 +7,14 @@ in /dev/shm with its space reserved.
 
 import contextlib
 import fcntl
+import math
 import mmap
 import os
 import struct
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from time import perf_counter_ns
 
@@ -28,12 +30,25 @@ _PHASES = ("prefill", "decode", "mixed", "startup", "dummy", "all_reduce_check")
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(_PHASES)}
 # Byte 0 says whether the marker is in force. Times are CLOCK_MONOTONIC, which a host shares.
 _MARKER = struct.Struct("<8q")
-_MARKER_AT, _HEARTBEAT_AT, _HEADER_BYTES = 8, 72, 80
-_HEARTBEAT = struct.Struct("<q")
+_MARKER_AT, _STAMPS_AT, _HEADER_BYTES = 8, 72, 120
+_STAMPS = struct.Struct("<6q")
 # A sequence number, the length, and the checksum.
 _SLOT = struct.Struct("<qII")
 MAX_STATE_BYTES = SLOT_BYTES - _SLOT.size
 _BYTES = _HEADER_BYTES + 2 * SLOT_BYTES
+
+
+class Stamp(IntEnum):
+    """When a process last did each of these. They go through memory, as the disk may be full."""
+
+    STARTED = 0
+    HEARTBEAT = 1
+    BEGAN_STOP = 2
+    REPORTED_FAILURE = 3
+    # Cleared when the forward finishes after all.
+    REPORTED_HANG = 4
+    # The start of the oldest forward that the host has left and the device has not.
+    DEVICE_BUSY_SINCE = 5
 
 
 class Segment:
@@ -48,7 +63,8 @@ class Segment:
         except OSError:
             self.release()
             self.path, self._map = None, mmap.mmap(-1, _BYTES)
-        self.beat()
+        self.stamp(Stamp.HEARTBEAT)
+        self.stamp(Stamp.STARTED)
 
     def _share(self, path: Path) -> mmap.mmap:
         # Named only once it is locked, or another launch could take it for a dead one's.
@@ -82,9 +98,11 @@ class Segment:
     def leave(self) -> None:
         self._map[0] = 0
 
-    def beat(self) -> None:
+    def stamp(self, stamp: Stamp, at_ns: int | None = None) -> None:
+        """By default, now. 0 clears it."""
+        at = _STAMPS_AT + 8 * stamp
         # pack_into would zero the bytes first, and a reader could see that.
-        self._map[_HEARTBEAT_AT:_HEADER_BYTES] = _HEARTBEAT.pack(perf_counter_ns())
+        self._map[at : at + 8] = struct.pack("<q", perf_counter_ns() if at_ns is None else at_ns)
 
     def publish(self, state: bytes) -> None:
         if len(state) > MAX_STATE_BYTES:
@@ -105,18 +123,21 @@ class Pulse:
     alive: bool
     in_flight: InFlight | None
     in_flight_s: float
-    silent_s: float
+    stamps_ns: tuple[int, ...]
+
+    def since_s(self, stamp: Stamp) -> float:
+        at_ns = self.stamps_ns[stamp]
+        return (perf_counter_ns() - at_ns) / 1e9 if at_ns else math.inf
 
 
 def _pulse(header: bytes, alive: bool) -> Pulse:
-    now_ns = perf_counter_ns()
-    silent_s = (now_ns - _HEARTBEAT.unpack_from(header, _HEARTBEAT_AT)[0]) / 1e9
+    stamps_ns = _STAMPS.unpack_from(header, _STAMPS_AT)
     if not header[0]:
-        return Pulse(alive, None, 0.0, silent_s)
+        return Pulse(alive, None, 0.0, stamps_ns)
     step, time_unix_us, start_ns, phase, *counts = _MARKER.unpack_from(header, _MARKER_AT)
     batch = Batch(_PHASES[phase], *counts)
     in_flight = InFlight(step=step, time_unix_us=time_unix_us, **batch._asdict())
-    return Pulse(alive, in_flight, (now_ns - start_ns) / 1e9, silent_s)
+    return Pulse(alive, in_flight, (perf_counter_ns() - start_ns) / 1e9, stamps_ns)
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ class HostClock:
 
     name = "host"
 
-    def __init__(self) -> None:
-        self.capturing: Callable[[], bool] = bool
+    def __init__(self, capturing: Callable[[], bool] = bool) -> None:
+        self.capturing = capturing
         self.new_event: Callable[[], Any] = _NoEvent
         self._event = _NoEvent()
 

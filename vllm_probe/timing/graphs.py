@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.steps import Forward
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import ALL_REDUCE, Seam
 from vllm_probe.timing.tally import Mark
 from vllm_probe.timing.tape import CLOSE, NODE_COST, OPEN, UNTIMED, Edge, current
 
@@ -48,7 +48,7 @@ def measure_node_cost_ms(cuda: Any, work: Callable[[], object]) -> float:
     return median(readings)
 
 
-def choose_layers(seams: Sequence[Seam], extra_per_layer: int) -> set[int]:
+def choose_layers(seams: Sequence[Seam]) -> set[int]:
     """One layer of each kind, and more while the budget lasts. They are spread over the middle,
     since a stack's first and last layers are the likeliest to be unlike the rest."""
     names: defaultdict[int, list[str]] = defaultdict(list)
@@ -58,7 +58,9 @@ def choose_layers(seams: Sequence[Seam], extra_per_layer: int) -> set[int]:
     kinds: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
     for layer, regions in names.items():
         kinds[tuple(sorted(regions))].append(layer)
-    nodes_a_round = sum(2 * (len(kind) + extra_per_layer) for kind in kinds)
+    # Under tensor parallelism a layer also has two all-reduces.
+    all_reduces = 2 * any(seam.name == ALL_REDUCE for seam in seams)
+    nodes_a_round = sum(2 * (len(kind) + all_reduces) for kind in kinds)
     rounds = max(1, NODE_BUDGET // max(1, nodes_a_round))
     return {
         layers[len(layers) * (2 * turn + 1) // (2 * rounds)]
@@ -204,7 +206,7 @@ class GraphRegion:
     def __init__(self, graphs: GraphTiming, seam: Seam, alias: str | None) -> None:
         self._graphs = graphs
         self._layer = seam.layer
-        self._shared = seam.layer is None and not seam.name.startswith("model.")
+        self._shared = seam.name == ALL_REDUCE
         self._opening = Edge(OPEN, seam.name, alias, in_graph=True)
         self._closing = Edge(CLOSE, seam.name, alias, in_graph=True)
         self._untimed = Edge(UNTIMED, seam.name)

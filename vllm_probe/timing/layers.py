@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from vllm_probe.timing import dynamo
 from vllm_probe.timing.structure import Seam
 
 Region = AbstractContextManager[None]
@@ -11,6 +12,8 @@ Region = AbstractContextManager[None]
 
 def timed(call: Callable[..., Any], region: Region) -> Callable[..., Any]:
     def in_region(*args: Any, **kwargs: Any) -> Any:
+        if dynamo.tracing():
+            return call(*args, **kwargs)
         with region:
             return call(*args, **kwargs)
 
@@ -25,6 +28,7 @@ class LayerWrappers:
         # Tied layers and shared kernels are one object reached twice.
         unique = {(id(seam.owner), seam.method): seam for seam in seams}
         self._seams = [(seam.owner, seam.method, region(seam)) for seam in unique.values()]
+        self.names = {seam.name for seam in unique.values()}
         self._undo: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def install(self) -> None:

@@ -68,6 +68,8 @@ class GcCounter(Protocol):
 
 
 class Wrappers(Protocol):
+    names: set[str]
+
     def install(self) -> None: ...
 
     def remove(self) -> None: ...
@@ -91,6 +93,8 @@ class Steps:
         self.layers: Wrappers | None = None
         self.unread: deque[Forward] = deque()
         self.dropped = 0
+        # While False, forwards are only marked as in flight, for bundles and the watchdog.
+        self.recording = True
         # The forward whose half the host is inside just now.
         self.running: Forward | None = None
         self.next_step = 0
@@ -100,8 +104,9 @@ class Steps:
         # Every rank sees the same phases in the same order, so all pick the same forwards.
         seen = self._seen[batch.phase] = self._seen.get(batch.phase, 0) + 1
         every = self.detail_every
-        detail = every > 0 and (seen <= DETAILED_AT_FIRST or seen % every == 0)
+        detail = self.recording and every > 0 and (seen <= DETAILED_AT_FIRST or seen % every == 0)
         forward = Forward(self.clock, self.next_step, batch, detail)
+        forward.open = self.recording
         forward.overhead_ns = forward.start_ns - entered_ns
         self.next_step += 1
         return forward
@@ -151,6 +156,8 @@ class Steps:
             self.fault(error)
 
     def finish(self, forward: Forward) -> None:
+        if not forward.open:
+            return
         forward.open = False
         if len(self.unread) < MAX_UNREAD:
             self.unread.append(forward)

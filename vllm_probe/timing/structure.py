@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 ATTENTION_KERNEL = "full_attn.attention"
+ALL_REDUCE = "tp.all_reduce"
 MOE = "layer.moe"
 
 

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Installs what the tests need, and runs them.
+#   scripts/test.sh            unit tests, and real vLLM servers on the CPU (what CI runs)
+#   scripts/test.sh unit       unit tests alone
+#   scripts/test.sh extended   the slower servers: PP, DP, two nodes, offline, 0.6.3
+#   scripts/test.sh lint       ruff, mypy --strict and import-linter
+# Further arguments go to pytest.
+set -euo pipefail
+# shellcheck source=scripts/envs.sh
+source "$(dirname "$0")/envs.sh"
+cd "$root"
+
+system_packages() {
+  local missing=() as_root=()
+  command -v prometheus >/dev/null && command -v promtool >/dev/null || missing+=(prometheus)
+  command -v chromium >/dev/null || missing+=(chromium)
+  command -v kubectl >/dev/null || missing+=(kubernetes-client)
+  command -v g++ >/dev/null || missing+=(g++)
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "The tests need these programs on PATH: ${missing[*]}" >&2
+    exit 2
+  fi
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+suite=default
+case ${1:-} in unit | extended | lint) suite=$1 && shift ;; esac
+
+dev_env
+export PATH=$envs/dev/bin:$PATH
+if [ "$suite" = lint ]; then
+  ruff check .
+  ruff format --check .
+  mypy
+  exec lint-imports
+fi
+
+system_packages
+if [ "$suite" = unit ]; then exec pytest tests/unit tests/gpu "$@"; fi
+vllm_env 0.32
+vllm_env 0.35
+if [ "$suite" = default ]; then exec pytest "$@"; fi
+vllm_env 0.6.3
+exec pytest -m extended "$@"

@@ -1,0 +1,97 @@
+"""A second vLLM plugin, which makes a real server misbehave as the file $PLANTED_FAULT says."""
+
+import ctypes
+import gc
+import json
+import os
+import sys
+import time
+from functools import partial, wraps
+from pathlib import Path
+
+FAULTY_LAYER = 1
+
+
+def order(rank, place):
+    path = Path(os.environ["PLANTED_FAULT"])
+    fault = json.loads(path.read_text()) if path.exists() else {}
+    if fault.get("rank") != rank or fault.get("place", "mlp") != place:
+        return None
+    if fault.get("once"):
+        path.unlink()
+    return fault
+
+
+def misbehave(fault, output):
+    import torch
+
+    match fault["do"]:
+        case "sleep":
+            time.sleep(fault["seconds"])
+        case "hold_gil":
+            ctypes.PyDLL(None).sleep(fault["seconds"])
+        case "segfault":
+            ctypes.string_at(0)
+        case "oom":
+            torch.empty(2**50, dtype=torch.uint8)
+        case "nan":
+            output.fill_(float("nan"))
+        case "gc":
+            collect_slowly()
+        case "break_probe":
+            from vllm_probe.timing import reader
+
+            reader.tally = None
+
+
+def collect_slowly():
+    gc.disable()
+    cycles = [[] for _ in range(3_000_000)]
+    for cycle in cycles:
+        cycle.append(cycle)
+    del cycles, cycle
+    gc.collect()
+    gc.enable()
+
+
+def faulty(rank, place, call):
+    @wraps(call)
+    def planted(*args, **kwargs):
+        if place == "before_step" and (fault := order(rank, place)):
+            misbehave(fault, None)
+        output = call(*args, **kwargs)
+        if place == "mlp" and (fault := order(rank, place)):
+            misbehave(fault, output)
+        return output
+
+    return planted
+
+
+def register():
+    wrapper = getattr(sys.modules.get("vllm.v1.worker.worker_base"), "WorkerWrapperBase", None)
+    if wrapper is None:
+        return
+    init_device = wrapper.init_device
+
+    def planting_init_device(self):
+        init_device(self)
+        worker = self.worker
+        worker.load_model = partial(load_then_plant, worker, worker.load_model)
+        # On the wrapper, so outside the step as the probe sees it.
+        self.execute_model = faulty(worker.rank, "before_step", self.execute_model)
+
+    wrapper.init_device = planting_init_device
+
+
+def load_then_plant(worker, load_model, *args, **kwargs):
+    load_model(*args, **kwargs)
+    mlp = worker.get_model().model.layers[FAULTY_LAYER].mlp
+    mlp.forward = faulty(worker.rank, "mlp", mlp.forward)
+
+
+async def middleware(request, call_next):
+    if request.headers.get("planted") == "sleep":
+        time.sleep(0.3)  # holds the loop
+    if request.headers.get("planted") == "gc":
+        collect_slowly()
+    return await call_next(request)

@@ -1,0 +1,55 @@
+"""Batch facts from a V1 SchedulerOutput. It holds prompts and request ids: take only numbers."""
+
+from typing import Any
+
+from vllm_probe.timing.steps import Batch
+
+_MAX_LENGTHS = 1024
+
+
+def batch_of(prefill_tokens: int, decode_tokens: int, requests: int, context_len: int) -> Batch:
+    phase = (
+        "mixed" if prefill_tokens and decode_tokens else "prefill" if prefill_tokens else "decode"
+    )
+    return Batch(phase, requests, prefill_tokens, decode_tokens, context_len)
+
+
+def describe(output: Any) -> Batch | None:
+    total = output.total_num_scheduled_tokens
+    if not total:
+        return None
+    scheduled, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
+    context_len = max(cached.num_computed_tokens, default=0)
+    prefill = 0
+    for request in output.scheduled_new_reqs:
+        prefill += scheduled[request.req_id]
+        context_len = max(context_len, request.num_computed_tokens)
+    # vLLM 0.11 does not say, and there a prompt's last chunk of one token counts as decode.
+    produced = getattr(cached, "num_output_tokens", None) or [1] * len(cached.req_ids)
+    # Most steps are one token for each running request, and need no loop.
+    if total - prefill > len(cached.req_ids) or 0 in produced:
+        drafts = output.scheduled_spec_decode_tokens
+        for request_id, outputs in zip(cached.req_ids, produced, strict=True):
+            tokens = scheduled[request_id]
+            # The second test finds a preempted request that is computing its context again.
+            if not outputs or tokens - len(drafts.get(request_id, ())) > 1:
+                prefill += tokens
+    return batch_of(prefill, total - prefill, len(scheduled), context_len)
+
+
+def particulars(output: Any) -> dict[str, Any]:
+    new, cached = output.scheduled_new_reqs, output.scheduled_cached_reqs
+    contexts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    contexts.update({request.req_id: request.num_computed_tokens for request in new})
+    requests = list(contexts)[:_MAX_LENGTHS]
+    return {
+        "scheduled_tokens": [output.num_scheduled_tokens[request] for request in requests],
+        "context_lens": [contexts[request] for request in requests],
+        "features": {
+            "speculative": bool(output.scheduled_spec_decode_tokens),
+            "multimodal": bool(output.scheduled_encoder_inputs),
+            "structured_output": bool(getattr(output, "has_structured_output_requests", False)),
+            "kv_connector": getattr(output, "kv_connector_metadata", None) is not None,
+            "new_lora_request": any(request.lora_request is not None for request in new),
+        },
+    }

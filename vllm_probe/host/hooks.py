@@ -1,0 +1,59 @@
+"""The one table of patches on vLLM's classes, and what its wrappers share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import vllm_probe
+from vllm_probe.host.flags import flags_of
+from vllm_probe.manual import Manual
+from vllm_probe.process import runtime
+from vllm_probe.schema.base import Role
+from vllm_probe.sinks import log
+from vllm_probe.timing.patches import Patches, Wrap
+
+Call = Callable[..., Any]
+
+# Classes and modules only. An instance here would be kept alive, with its device memory.
+PATCHES = Patches()
+
+
+@dataclass(frozen=True)
+class Hook:
+    module: str
+    attribute: str
+    wrap: Wrap
+    # What goes missing if this vLLM has no such attribute.
+    loss: str
+
+
+def manual() -> Manual:
+    found = vllm_probe._manual()
+    assert found is not None, "hooks are placed only while the probe is on"
+    return found
+
+
+def join(role: Role, config: Any) -> runtime.Runtime | None:
+    """`config` has `model_config`, `parallel_config` and so on. None if the probe cannot start."""
+    try:
+        return runtime.join(manual().settings, role, flags_of(config))
+    except Exception as error:
+        log.warn_once(f"Could not start, and is off in this process: {error!r:.300}")
+        return None
+
+
+@contextmanager
+def startup_phase(
+    joined: runtime.Runtime, phase: str, report: Callable[[Exception], None]
+) -> Iterator[None]:
+    process, timers = joined.probe.process, manual()
+    outer = process.startup_phase
+    process.startup_phase, timers.warming_up = phase, True
+    try:
+        yield
+    except Exception as error:
+        report(error)
+        raise
+    finally:
+        process.startup_phase, timers.warming_up = outer, outer is not None

@@ -1,0 +1,30 @@
+"""Vendor builds of vLLM ship a profiler of their own, as `vllm.bi100_profile`."""
+
+import importlib.util
+from pathlib import Path
+
+from vllm_probe.process.probe import Probe
+
+NOTICE = (
+    "This vLLM has its own vllm.bi100_profile, which numbers its own [BI100_PROFILE_EVENT] lines. "
+    "The probe prints no records to the log, as two sequences in one process would break the "
+    "scripts that read them; its files and metrics are complete. patches/apply.py replaces it."
+)
+
+
+def vllm_folder() -> Path | None:
+    """Found without importing vLLM."""
+    spec = importlib.util.find_spec("vllm")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def has_vendor_module() -> bool:
+    folder = vllm_folder()
+    module = folder / "bi100_profile.py" if folder else None
+    return bool(module and module.exists() and b"from vllm_probe import" not in module.read_bytes())
+
+
+def yield_log_to_vendor_module(probe: Probe) -> None:
+    if has_vendor_module():
+        probe.log.every = 0
+        probe.log.warning(NOTICE)
