@@ -78,7 +78,7 @@ class Unwrapper:
     """Takes a file's lines in order, and joins those that a container runtime split."""
 
     def __init__(self, damage: Damage) -> None:
-        self._damage = damage
+        self.damage = damage
         self._parts: dict[tuple[str | None, str], tuple[Collected, list[str], int]] = {}
 
     @property
@@ -103,7 +103,7 @@ class Unwrapper:
                 source = match["pod"] or match["container"] or source
         line = Collected(text[start:], source, number, loki_time)
         if _BLOB.fullmatch(line.text):
-            self._damage.hidden_by_journal += 1
+            self.damage.hidden_by_journal += 1
         elif line.text.startswith(("{", "[{")):
             yield from self._from_json(line, depth)
         else:
@@ -130,7 +130,7 @@ class Unwrapper:
         if not last:
             self._parts[key] = (first, texts, length)
         elif length > MAX_LINE_BYTES:
-            self._damage.overlong_lines += 1
+            self.damage.overlong_lines += 1
         else:
             yield from self._inner(first._replace(text="".join(texts)), depth)
 
@@ -142,7 +142,7 @@ class Unwrapper:
             case {"log": str(text), "stream": str(stream)}:
                 yield from self._join(line._replace(text=text), stream, text.endswith("\n"), depth)
             case {"MESSAGE": None}:
-                self._damage.hidden_by_journal += 1
+                self.damage.hidden_by_journal += 1
             case {"MESSAGE": str() | list() as message}:
                 if isinstance(message, list):
                     octets = bytes(n & 255 for n in message if isinstance(n, int))

@@ -24,7 +24,7 @@ _PREFIX = re.compile(
     r"(?:, ip=(?P<ip>[^\s)]{1,64}))?\) ?"
     r"|\((?P<daemon>raylet|gcs_server)(?:, ip=[^\s)]{1,64})?\) ?"
     r"|\[rank(?P<rank>\d{1,6})\]: ?"
-    r"|\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?(?: [A-Z]{2}\d+)*? TP(?P<tp>\d{1,6})[ \w]{0,40}\] ?"
+    r"|\[\d{4}-\d\d-\d\d [\d:.]{8,18}(?: [A-Z]{2}\d+)*? TP(?P<tp>\d{1,6})[ \w]{0,40}\] ?"
     r"|\[(?P<torch_level>[IWEF])\d{3,4} \d\d:\d\d:\d\d\.\d+ [\w./-]{1,300}:\d+\] ?"
     # VLLM_LOGGING_PREFIX puts a word of the operator's before the level.
     r"|[^\s(]{0,64}?" + _HEADER
@@ -61,21 +61,21 @@ def read_lines(path: Path | str, damage: Damage | None = None) -> Iterator[LogLi
     What could not be read is counted in `damage`. Raises InputError if the file cannot be opened.
     """
     damage = Damage() if damage is None else damage
-    return parse_blocks(read_blocks(path, damage), damage)
+    return parse_blocks(read_blocks(path, damage), Unwrapper(damage))
 
 
-def parse_blocks(blocks: Iterable[bytes], damage: Damage) -> Iterator[LogLine]:
+def parse_blocks(blocks: Iterable[bytes], unwrapper: Unwrapper) -> Iterator[LogLine]:
     """`read_lines` for bytes that are already at hand, each block being whole lines."""
     texts = (
         text.removesuffix("\r")
         for block in blocks
         for text in block.decode(errors="replace").removesuffix("\n").split("\n")
     )
-    for line in _oldest_first(_unwrapped(_physical(texts), damage)):
+    for line in _oldest_first(_unwrapped(_physical(texts), unwrapper)):
         for text in line.text.split("\r"):
             if "across cluster]" in text:
                 text, repeats = _RAY_REPEAT.subn("", text)
-                damage.repeated_by_ray += repeats
+                unwrapper.damage.repeated_by_ray += repeats
             yield from _messages(text, LogLine("", line.number, source=line.source))
 
 
@@ -106,8 +106,7 @@ def _physical(texts: Iterator[str]) -> Iterator[Collected]:
         yield Collected(text, None, number)
 
 
-def _unwrapped(lines: Iterable[Collected], damage: Damage) -> Iterator[Collected]:
-    unwrapper = Unwrapper(damage)
+def _unwrapped(lines: Iterable[Collected], unwrapper: Unwrapper) -> Iterator[Collected]:
     for line in lines:
         # Compose and stern colour their own prefixes.
         if line.text.startswith("\x1b"):

@@ -2,12 +2,27 @@
 
 import typer
 
+from vllm_probe.cli.compare import compare
+from vllm_probe.cli.explain import explain
+from vllm_probe.cli.nccl_check import nccl_check
+from vllm_probe.cli.stalls import stalls
+from vllm_probe.cli.summary import summary
+from vllm_probe.cli.writing import export, report, trace
+
 app = typer.Typer(
     help="A profiler and flight recorder for vLLM.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(summary)
+app.command()(stalls)
+app.command()(nccl_check)
+app.command()(compare)
+app.command()(report)
+app.command()(trace)
+app.command()(export)
+app.command()(explain)
 
 
 def main() -> None:

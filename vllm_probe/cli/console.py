@@ -44,6 +44,11 @@ def say(text: str = "", style: str | None = None) -> None:
     terminal().print(printable(text), style=style, soft_wrap=True)
 
 
+def line(text: str, style: str | None = None) -> None:
+    """Print one line, whatever newlines the names in it may hold."""
+    say(text.replace("\n", "\\n"), style)
+
+
 def warn(text: str) -> None:
     """Print to standard error, so that --json stays parseable."""
     terminal(stderr=True).print(printable(text), style="yellow", soft_wrap=True)

@@ -1,0 +1,50 @@
+"""Why inter-token latency changed between two recordings, and whether anything got slower."""
+
+from vllm_probe.analysis.compare.intervals import intervals
+from vllm_probe.analysis.compare.matching import match_shapes
+from vllm_probe.analysis.compare.regressions import regressions
+from vllm_probe.analysis.compare.statistics import changes
+from vllm_probe.analysis.database import Database, Row
+from vllm_probe.analysis.recording import Recording
+from vllm_probe.analysis.summary import scope
+from vllm_probe.schema.launch import Launch
+
+DEFAULT_THRESHOLD_PERCENT = 5.0
+
+
+def compare(database: Database, base: Recording, new: Recording, threshold_percent: float) -> Row:
+    """The recordings must have been loaded into the schemas `base` and `new` of the database."""
+    matched_share, notes = match_shapes(database)
+    measured = changes(database)
+    if not measured:
+        notes.append(
+            "Too few forwards have a like-shaped one in the other input, so nothing can be said "
+            "of same-shape time. Send both servers similar traffic, or record for longer."
+        )
+    return {
+        "interval": intervals(database),
+        "regressions": regressions(measured, threshold_percent),
+        "threshold_percent": threshold_percent,
+        "comparable": bool(measured),
+        "matched_share": matched_share,
+        "changes": measured,
+        "differences": _differences(base.launches, new.launches),
+        "base": scope(base),
+        "new": scope(new),
+        "notes": notes,
+    }
+
+
+def _differences(base: list[Launch], new: list[Launch]) -> list[Row] | None:
+    """The versions, flags and probe settings that differ; None without both launch.json files."""
+    if not base or not new:
+        return None
+    rows = []
+    for kind, field in (("version", "versions"), ("flag", "flags"), ("setting", "settings")):
+        before, after = (launches[0].model_dump(mode="json")[field] for launches in (base, new))
+        rows += [
+            {"kind": kind, "name": name, "base": before.get(name), "new": after.get(name)}
+            for name in sorted(before.keys() | after.keys())
+            if before.get(name) != after.get(name)
+        ]
+    return rows

@@ -1,0 +1,131 @@
+"""Sift a file for records, and give them out as JSON lines for DuckDB to parse and check."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from vllm_probe.analysis.blocks import Damage
+from vllm_probe.analysis.collectors import Unwrapper, json_value
+from vllm_probe.analysis.lines import EVENT_TAG, LogLine, parse_blocks
+
+_TAG = EVENT_TAG.encode()
+_SCHEMA = re.compile(rb'"bi100-profile-event-v\d+"')
+_CLOCK = re.compile(rb"\d\d:\d\d:\d\d(?:\.\d+)?")
+_TIMER = re.compile(r"\[BI100_PROFILE\] (?:([A-Za-z][\w.-]{0,63}) (\d{1,12}(?:\.\d+)?) ms$)?")
+_TIMER_TORN = re.compile(r"\[BI100_PROFILE\] [\w.-]+ [\d.]+(?: m|\s*ms.+)?$")
+_MAX_HEADS = 10_000
+
+
+class Writer(NamedTuple):
+    """All that is known of who wrote a record, apart from what it says itself."""
+
+    file: int
+    # From a log line, not from a file of records.
+    logged: bool
+    source: str | None
+    pid: int | None
+
+
+class _DockerLine(msgspec.Struct):
+    log: str
+
+
+@dataclass
+class Sifter:
+    # Takes whole lines, and the writer of those that have no `_writer` key.
+    emit: Callable[[bytes, int], None]
+    damage: Damage = field(default_factory=Damage)
+    writers: dict[Writer, int] = field(default_factory=dict)
+    logs: list[Path] = field(default_factory=list)
+    # Records too damaged to hand on.
+    torn: int = 0
+
+    def sift(self, blocks: Iterable[bytes], path: Path, file: int, folder: str | None) -> None:
+        unwrapper = Unwrapper(self.damage)
+        bare = self._number(Writer(file, False, folder, None))
+        rest = self._unusual_lines(blocks, ".jsonl" in path.suffixes, file, bare, unwrapper)
+        for line in parse_blocks(rest, unwrapper):
+            self._take(line, file, bare)
+        if any(writer.logged for writer in islice(self.writers, bare, None)):
+            self.logs.append(path)
+
+    def _number(self, writer: Writer) -> int:
+        return self.writers.setdefault(writer, len(self.writers))
+
+    def _opening(self, file: int, line: LogLine) -> bytes:
+        return b'{"_writer":%d,' % self._number(Writer(file, True, line.source, line.pid))
+
+    def _take(self, line: LogLine, file: int, bare: int) -> None:
+        before, *records = line.text.split(EVENT_TAG.rstrip())
+        for record in map(str.strip, records):
+            if record.startswith("{"):
+                self.emit(self._opening(file, line) + record[1:].encode() + b"\n", bare)
+            # A message may mention the tag, but only a record begins with it.
+            elif not before:
+                self.torn += 1
+        if records:
+            return
+        if before.startswith("{") and _SCHEMA.search(encoded := before.encode()):
+            self.emit(encoded + b"\n", bare)
+        elif (timer := _TIMER.search(before)) and timer[1]:
+            regions = {timer[1]: {"count": 1, "total_ms": float(timer[2])}}
+            fields = {"_timer": True, "tp_rank": line.tp_rank, "regions": regions}
+            self.emit(self._opening(file, line) + msgspec.json.encode(fields)[1:] + b"\n", bare)
+        elif timer and _TIMER_TORN.search(before):
+            self.torn += 1
+
+    def _unusual_lines(
+        self, blocks: Iterable[bytes], named_jsonl: bool, file: int, bare: int, unwrapper: Unwrapper
+    ) -> Iterator[bytes]:
+        """Emit the records that lie whole on a line, and yield the other lines.
+
+        The full reader costs more than parsing the record does. Here it reads each distinct
+        beginning of a line once.
+        """
+        openings: dict[bytes, bytes | None] = {}
+        docker = msgspec.json.Decoder(_DockerLine)
+        jsonl = False
+        for block in blocks:
+            jsonl = b"[BI100_PROFILE" not in block and (
+                jsonl or ((named_jsonl or block.startswith(b"{")) and bool(_SCHEMA.search(block)))
+            )
+            if jsonl:
+                self.emit(block, bare)
+                continue
+            for line in block[:-1].split(b"\n"):
+                text = line
+                if line.startswith(b'{"log":"'):
+                    try:
+                        text = docker.decode(line).log.encode()
+                    except (ValueError, RecursionError):
+                        text = b""
+                    if not text.endswith(b"\n"):
+                        text = b""
+                head, _, record = text.partition(_TAG)
+                record = record.rstrip()
+                # A header or a tag inside the record, each ending in "] ", is a second message.
+                whole = record.startswith(b"{") and record.endswith(b"}") and b"] " not in record
+                if whole and not unwrapper.joining:
+                    head = _CLOCK.sub(b"00:00:00", head)
+                    if head not in openings:
+                        if len(openings) > _MAX_HEADS:
+                            openings.clear()
+                        openings[head] = self._opening_after(head, file)
+                    if opening := openings[head]:
+                        self.emit(b"%b%b\n" % (opening, record[1:]), bare)
+                        continue
+                yield line
+
+    def _opening_after(self, head: bytes, file: int) -> bytes | None:
+        """How to mark a record that follows `head`, or None if it needs the full reader."""
+        # JSON, CSV and Loki lines are escaped or out of order, and CRI's P is a part.
+        if len(head) > 1000 or re.search(rb'[{"]|std(?:out|err) P ', head):
+            return None
+        lines = list(parse_blocks([head + _TAG + b"{}"], Unwrapper(Damage())))
+        alone = len(lines) == 1 and json_value(lines[0].text.removeprefix(EVENT_TAG)) == {}
+        return self._opening(file, lines[0]) if alone else None

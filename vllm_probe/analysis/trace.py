@@ -1,0 +1,117 @@
+"""A recording as Chrome trace JSON, for Perfetto."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_probe.analysis.database import Row
+from vllm_probe.analysis.inputs import InputError
+from vllm_probe.analysis.recording import Recording
+from vllm_probe.analysis.selection import iso_time
+
+# Perfetto, in a browser tab, gives up on much more than this.
+MAX_FORWARDS = 500_000
+
+_FACTS = (
+    "step", "requests", "prefill_tokens", "decode_tokens", "context_len", "padded_tokens", "graph",
+    "detail", "forward_ms", "gc_ms", "device_gap_ms",
+)  # fmt: skip
+_FORWARDS_TRACK, _STALL_TRACKS = 1, {"event_loop": 2, "gc": 3, "slow_forward": 4}
+
+
+def write_trace(recording: Recording, path: Path) -> list[str]:
+    """Returns notes on what the trace leaves out."""
+    counts = recording.database.row("""
+        SELECT count(*) AS total, count(*) FILTER (time_unix_us + forward_ms IS NOT NULL) AS timed,
+            min(time_unix_us) AS origin_us
+        FROM forwards""")
+    if not counts["timed"]:
+        raise InputError(
+            "These records have no start times, so they cannot go on a timeline. `summary`, "
+            "`report` and `export` work without."
+        )
+    if counts["timed"] > MAX_FORWARDS:
+        raise InputError(
+            f"{counts['timed']:,} forwards are more than the {MAX_FORWARDS:,} that a trace can "
+            "hold. Narrow it with --since, --until, --phase or --rank."
+        )
+    origin_us = min([counts["origin_us"], *(stall.time_unix_us for stall in recording.stalls)])
+    with path.open("w", encoding="ascii") as out:
+        about = json.dumps({"origin": iso_time(origin_us), "origin_unix_us": origin_us})
+        out.write(f'{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":[')
+        for index, event in enumerate(_events(recording, origin_us)):
+            out.write(("," if index else "") + "\n" + json.dumps(event, separators=(",", ":")))
+        out.write("\n]}\n")
+    untimed = counts["total"] - counts["timed"]
+    return [f"Records without a start time or a length, left out: {untimed:,}."] * bool(untimed)
+
+
+def _name(what: str, pid: int, tid: int, name: str) -> Row:
+    return {"ph": "M", "name": what, "pid": pid, "tid": tid, "args": {"name": name}}
+
+
+def _events(recording: Recording, origin_us: int) -> Iterator[Row]:
+    # Process ids repeat across hosts and restarts, so the trace has its own.
+    tracks: dict[tuple[object, ...], int] = {}
+    processes: dict[tuple[object, ...], int] = {}
+    rows = recording.database.stream(f"""
+        SELECT run, host, pid, dp_rank, pp_rank, tp_rank, phase, time_unix_us, regions,
+            {", ".join(_FACTS)}, lead(time_unix_us) OVER (
+                PARTITION BY run, dp_rank, pp_rank, tp_rank ORDER BY time_unix_us, step) AS next_us
+        FROM forwards WHERE time_unix_us + forward_ms IS NOT NULL
+        ORDER BY run, dp_rank, pp_rank, tp_rank, time_unix_us, step""")
+    for row in rows:
+        key = (row["run"], row["dp_rank"], row["pp_rank"], row["tp_rank"])
+        if key not in tracks:
+            tracks[key] = processes[row["run"], row["host"], row["pid"]] = len(tracks) + 1
+            rank = f"DP{row['dp_rank']} PP{row['pp_rank']} TP{row['tp_rank']}"
+            name = " ".join(filter(None, (rank, row["host"], row["run"])))
+            yield _name("process_name", tracks[key], _FORWARDS_TRACK, name)
+            yield _name("thread_name", tracks[key], _FORWARDS_TRACK, f"rank {row['tp_rank']}")
+        facts = {name: row[name] for name in _FACTS if row[name] is not None}
+        # A region is a sum over many calls and has no start, so it is an argument and no slice.
+        facts["regions"] = {
+            name: {key: value for key, value in region.items() if value is not None}
+            for name, region in row["regions"].items()
+        }
+        length_us = round(row["forward_ms"] * 1000, 3)
+        # With async scheduling the host enters a step while the device is still on the last one,
+        # and viewers drop slices that overlap.
+        if row["next_us"] is not None and row["next_us"] - row["time_unix_us"] < length_us:
+            length_us, facts["clipped"] = row["next_us"] - row["time_unix_us"], True
+        yield {
+            "ph": "X",
+            "cat": "forward",
+            "name": row["phase"],
+            "pid": tracks[key],
+            "tid": _FORWARDS_TRACK,
+            "ts": row["time_unix_us"] - origin_us,
+            "dur": length_us,
+            "args": facts,
+        }
+    yield from _stall_events(recording, origin_us, processes, len(tracks))
+
+
+def _stall_events(
+    recording: Recording, origin_us: int, processes: dict[tuple[object, ...], int], last_pid: int
+) -> Iterator[Row]:
+    named = set()
+    for stall in recording.stalls:
+        process = stall.process
+        key, tid = (stall.run, process.host, process.pid), _STALL_TRACKS[stall.kind]
+        if key not in processes:
+            last_pid = processes[key] = last_pid + 1
+            yield _name("process_name", last_pid, tid, f"{process.role} {process.host} {stall.run}")
+        if (key, tid) not in named:
+            named.add((key, tid))
+            yield _name("thread_name", processes[key], tid, stall.kind)
+        yield {
+            "ph": "X",
+            "cat": "stall",
+            "name": stall.coroutine,
+            "pid": processes[key],
+            "tid": tid,
+            "ts": stall.time_unix_us - origin_us,
+            "dur": round(stall.seconds * 1e6),
+            "args": {"where": stall.where, "stack": stall.stack},
+        }

@@ -1,0 +1,64 @@
+"""What the commands that read records share: their options, and loading with a progress bar."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_probe.cli import console
+
+if TYPE_CHECKING:
+    from vllm_probe.analysis.database import Database
+    from vllm_probe.analysis.recording import Progress, Recording
+    from vllm_probe.analysis.selection import Selection
+    from vllm_probe.analysis.tables import Table
+
+Phase = Annotated[str | None, typer.Option(help="Only this phase, such as decode.")]
+Rank = Annotated[int | None, typer.Option(min=0, max=255, help="Only this tensor-parallel rank.")]
+Since = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TIME",
+        help="From this time: 2026-01-02T03:04:05Z, Unix seconds, or 10m before the last record.",
+    ),
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Up to this time.")]
+
+
+@contextmanager
+def workspace() -> Iterator[tuple["Database", "Progress | None"]]:
+    """A database to load into, and on a terminal a progress bar that lasts as long."""
+    import sys
+
+    from vllm_probe.analysis.database import open_database
+
+    with console.input_errors(), open_database() as database:
+        if not sys.stderr.isatty():
+            yield database, None
+            return
+        from rich.progress import Progress
+
+        with Progress(console=console.terminal(stderr=True), transient=True) as bar:
+            task = bar.add_task("Reading", total=None)
+
+            def show(done: int, total: int | None) -> None:
+                stage = "Analysing" if done == total else "Reading"
+                bar.update(task, completed=done, total=total, description=stage)
+
+            yield database, show
+
+
+@contextmanager
+def recording(
+    paths: Sequence[str], selection: "Selection", *, verbatim: bool = False
+) -> Iterator["Recording"]:
+    from vllm_probe.analysis.recording import load
+
+    with workspace() as (database, progress):
+        yield load(database, paths, selection, verbatim=verbatim, progress=progress)
+
+
+def show(table: "Table") -> None:
+    if table.rows:
+        console.table(table.title, table.headers, table.rows)
