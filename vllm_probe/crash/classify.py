@@ -17,6 +17,11 @@ _ANCHORS = (
 _NEXT_IN_CHAIN = re.compile(r"the above exception|during handling of")
 _FRAME = re.compile(r'file "[^"\n]{0,500}", line \d+.*(?:\n(?!.*file ").{0,200}?    .*)?')
 _NATIVE_FRAME = re.compile(r"frame #\d+: .*|exception raised from .*")
+# A list of possible causes, with the numbered lines after it.
+_GUESSES = re.compile(
+    r"(?:(?:common|potential|possible|likely) (?:root )?(?:cause|reason|solution)s?\b"
+    r"|(?:can|may|could) (?:happen|occur) (?:when|if)).*(?:\n[ \t]*\(?\d[.)].*)*"
+)
 _ADVICE = re.compile(
     r"(?:^|(?<=[.!?,;] )|(?<=\())[ \t]*(?:(?:hint|tip|note|suggestion):|(?:please|try|consider|see"
     r"|if|make sure|ensure|check (?:that|if|the|your)|you (?:can|may|might|should|could)"
@@ -24,14 +29,14 @@ _ADVICE = re.compile(
     r"|to (?:avoid|fix|debug|troubleshoot|prevent|resolve|enable|disable)|it is possible"
     r"|(?:in|de)crease|reduce|lower|cuda kernel errors might|hip kernel errors might"
     r"|(?:this|it|which) (?:is |error )?(?:might|may|can|could|typically|usually|often|likely))\b)"
-    r"(?:[^.\n)]|\.(?=\S)){0,400}"
-    r"|(?:some common causes|potential root causes|possible causes|most likely reason).*",
+    r"(?:[^.\n)]|\.(?=\S)){0,400}",
     re.MULTILINE,
 )
 _WORD_WITH_PATH = re.compile(r"(?<![^\s'\"`(\[=,])[^\s'\"`(\[=,/]*/[^\s'\"`)\],]*")
 _NATIVE_SOURCE = re.compile(r"\w+\.(?:cuh?|cc|cpp|hpp|h):\d+")
 _NAMES = re.compile(
-    r"(?:attribute|argument|keyerror:|name|key|option|field|parameter|type) ['\"`][\w.-]{1,80}['\"`]"
+    r"(?:attribute|argument|keyerror:|name|key|option|field|parameter|type)"
+    r" ['\"`][\w.-]{1,80}['\"`]"
     r"|(?<![\w.-])[\w.-]{1,80}\.(?:py|json|ya?ml|txt|log|bin|pt|safetensors|gguf|so)\b"
     r"|(?<![\w-])--[\w-]+"
 )
@@ -69,7 +74,7 @@ def is_echo(message: str) -> bool:
 
 
 def _kind(text: str) -> str:
-    for noise in (_FRAME, _NATIVE_FRAME):
+    for noise in (_FRAME, _NATIVE_FRAME, _GUESSES):
         text = noise.sub("", text)
     text = _NAMES.sub(" ", _ADVICE.sub("", _WORD_WITH_PATH.sub(_instead_of_path, text)))
     return next((kind for kind, rule in _RULES if rule.search(text)), "other")

@@ -41,6 +41,16 @@ def signal_name(number: int) -> str:
     return f"signal {number}"
 
 
+def signal_in(text: str) -> int | None:
+    """The signal that a line about a death names, in any of the usual ways."""
+    if match := re.search(r"(?:exit ?code:? ?-|signal |': -)(\d{1,2})\b", text):
+        return int(match[1])
+    if match := re.search(r"\b(SIG[A-Z]{3,4}) received", text):
+        return next((int(known) for known in signal.Signals if known.name == match[1]), None)
+    words = {**_SIGNALS, "Segfault": signal.SIGSEGV, "Killed": signal.SIGKILL}
+    return next((int(number) for word, number in words.items() if word in text), None)
+
+
 def diagnose(exit_code: int | None, fatal_stack: str, *, oom_killed: bool = False) -> Death:
     fatal = _FATAL.search(fatal_stack)
     number: int | None = None

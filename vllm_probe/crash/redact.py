@@ -32,6 +32,9 @@ _MAX_ITEMS = 100_000
 _MAX_CHARACTERS = 1_000_000
 _MAX_LITERALS = 1_000
 _NOT_SECRETS = {"none", "null", "true", "false", "redacted", REDACTED}
+# With a key such as `vllm` or `worker`, a bundle's own names and tags must stay readable.
+_PLAIN_NAME = re.compile(r"[a-z]{1,15}(?:_[a-z]{1,15}){0,5}")
+_TAGS = {"role", "kind", "event", "waiting_on"}
 
 _remembered: set[str] = set()
 
@@ -133,8 +136,17 @@ class Redactor:
         result = {}
         for name, item in self._afford(fields):
             key, hidden = self._key(text_of(name))
-            hidden = hidden and not (item is None or isinstance(item, bool))
-            result[key] = REDACTED if hidden else self.value(item, parents)
+            if hidden and not (item is None or isinstance(item, bool)):
+                result[key] = REDACTED
+            elif (
+                key in _TAGS
+                and type(item) is str
+                and len(item) < 12
+                and _PLAIN_NAME.fullmatch(item)
+            ):
+                result[key] = item
+            else:
+                result[key] = self.value(item, parents)
         return result
 
     def _afford(self, items: Iterable[Any]) -> Iterator[Any]:
@@ -147,8 +159,8 @@ class Redactor:
 
     def _key(self, name: str) -> tuple[str, bool]:
         if name not in self._keys:
-            # With `--api-key vllm`, the key that holds vLLM's version must keep its name.
-            key = name if name.isalpha() and len(name) < 8 else self.text(name, 1_000)
+            plain = _PLAIN_NAME.fullmatch(name) and (len(name) < 10 or name not in self._literals)
+            key = name if plain else self.text(name, 1_000)
             self._keys[name] = key, is_secret_name(name) or is_content_name(name)
             self._characters_left -= min(len(name), 2 * _MARGIN) + 20
         return self._keys[name]

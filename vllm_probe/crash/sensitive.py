@@ -77,7 +77,7 @@ _CASED_SHAPES = _compile(
     r"A(?:KIA|SIA)[A-Z0-9]{16,}",
     r"AIza[\w-]{30,}",
     _word("eyJ") + r"[\w-]{8,}(?:\.[\w-]*){0,4}",
-    # A block whose end was cut off goes as far as its alphabet does.
+    # The end of the block may have been cut off.
     r"-----BEGIN [A-Z0-9 ]{1,40}-----(?:[^-]|-(?!----)){0,20000}(?:-----END [A-Z0-9 ]{1,40}-----)?",
     r"://([^\s/:@]{0,256}:(?!\d{1,5}/)(?:[^\s:]|:(?!//)){1,256}|[\w.~%-]{16,256})@",
 )
@@ -113,7 +113,7 @@ _CONTENT_NAMES = _compile(*(stem + _NAME_END for stem in ("_id", "prompt")))
 _NAME_START = re.compile(r"[\w.-]*", re.ASCII)
 _FLAG = re.compile(r"--(?<![\w-]--)([a-z][\w.-]{1,60})(?=[ \t]|\\?['\"],)", re.ASCII)
 
-_QUOTED = r"""[bru]?(?:"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|\\+["'].*?(?:\\+["']|$))"""
+_QUOTED = r"""[bru]?(?:"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|\\{1,3}["'].*?(?:\\["']|$))"""
 _ASSIGNMENT = re.compile(r"(?:\\{0,3}['\"])?\]?[ \t]{0,8}(?::(?!:)|=>?(?!=))[ \t]*")
 _PAIR = re.compile(r"\\{0,3}['\"], ?")
 _STRING = re.compile(_QUOTED, re.DOTALL)

@@ -15,11 +15,13 @@ SIGNATURES: list[tuple[str, str]] = [
         "hardware",
         r"""s?xid(?: \([^)]{0,40}\)| errors?| code)?:? \d
         |uncorrect(?:able|ed).{0,20}(?:ecc|nvlink|memory|hardware|error)|\becc (?:error|failure)
-        |ecc_?uncorrectable|nvlink_?uncorrectable|double.bit (?:ecc|error)|row.remap\w* (?:fail|pend)
+        |ecc_?uncorrectable|nvlink_?uncorrectable|double.bit (?:ecc|error)
+        |row.remap\w* (?:fail|pend)
         |fallen off the bus|gpu.?is.?lost|gpu (?:has been |was )?lost|hardware (?:error|failure)
         |reset.?required|requires (?:a )?reset|marked for reset|gpu reset|gpu hang|hw exception
         |gsp (?:rpc )?timeout|rminitadapter failed|nvlink.{0,20}(?:error|fatal|is down)
         |(?:unable|failed) to (?:determine|get) (?:the )?device handle|cudaerrorcontained
+        |all links are inactive|gpu.{0,20}(?:is unhealthy|overheat)|inforom is corrupt
         |hardware stack error|machine check|pcie bus error|thermal (?:shutdown|violation)
         |amdgpu.{0,60}(?:ring \S{1,30} timeout|ras error)|ue_count|hbm.{0,20}error""",
     ),
@@ -41,7 +43,9 @@ SIGNATURES: list[tuple[str, str]] = [
          (?:kv.?(?:cache )?(?:memory|space|blocks)|swap space)
         |(?:none|no room|no \w{0,8} ?memory(?: left)?|available) for (?:the )?kv.?cache
         |kv.?cache (?:pool |size )?is (?:full|too small|exhausted|insufficient)
-        |(?:exceeds|larger than) (?:the )?available (?:mamba|kv).?cache|no usable cache memory""",
+        |(?:exceeds|larger than) (?:the )?available (?:mamba|kv).?cache|no usable cache memory
+        |(?:prefill|decode) out of memory
+        |allocate (?:memory|buffer|blocks) for (?:the )?kv.?cache""",
     ),
     # Pinning memory for InfiniBand fails with ENOMEM when the memlock limit is low.
     ("nccl", r"ibv_(?:reg_mr|create_[cq][qp])\w* failed"),
@@ -56,7 +60,10 @@ SIGNATURES: list[tuple[str, str]] = [
         |exceed the desired gpu memory|higher than the total available device memory
         |resource.?exhausted|status_error_out_of_resources|memory (?:cgroup|limit) (?:exceed|is too)
         |hugetlb limit is too small|(?:cuda|hip)malloc\w* fail|failed to cuda (?:host )?[cm]?alloc
-        |too large swap space|paging file is too small""",
+        |too large swap space|paging file is too small|failed to apply for memory
+        |no memory available
+        |allocation (?:on device|of \d.{0,30}(?:failed|exceeds))|memory (?:is )?exhausted
+        |(?:exceed(?:s|ed)|more than) (?:the )?(?:available|allowed|free) (?:\w+ )?memory""",
     ),
     (
         "nan",
@@ -87,6 +94,7 @@ SIGNATURES: list[tuple[str, str]] = [
         |ninja(?::| build| is required)|error building extension|errors? detected in the compilation
         |\b(?:gcc|g\+\+|cc|c\+\+|clang|nvcc|hipcc|ninja)'.{0,1500}non-zero exit|-lcuda
         |(?:directory|denied): '\W?(?:nvcc|ninja|gcc)'|unsupported gpu architecture
+        |\.(?:h|hpp|cuh): no such file|cannot find -l|ld returned \d|cannot found!
         |failed to legalize|compiletimeassertion|jit.{0,20}(?:build|compil\w+) fail""",
     ),
     # A library that will not load names whatever it is about, and is none of those failures.
@@ -95,6 +103,7 @@ SIGNATURES: list[tuple[str, str]] = [
         r"""undefined symbol|no module named|cannot import name|cannot open shared object
         |modulenotfounderror|importerror|not compiled with cuda""",
     ),
+    ("worker_died", r"marked (?:as )?dead"),
     ("dataloader", r"data.?loader(?:.s)? (?:worker|timed out|error|fail)|pin memory thread"),
     (
         "nccl",
@@ -109,18 +118,25 @@ SIGNATURES: list[tuple[str, str]] = [
     ),
     (
         "cuda",
-        r"""acceleratorerror|\bcuda\w{0,7} (?:\w+ ){0,2}(?:error|fail|exception)|cuda unknown error
+        r"""acceleratorerror|\bcuda\w{0,7}:? (?:\w+ ){0,2}(?:error|fail|exception)
+        |cuda unknown error
         |(?:cudnn|cublas|cutlass|rocblas|miopen|hipblas)\w{0,2}.{0,12}(?:error|fail)
         |no kernel image|invalid device (?:function|ordinal)|no (?:cuda|hip) gpus|no nvidia driver
         |driver.{0,30}(?:insufficient|too old)|re-initialize cuda|cudagetdevicecount
         |stream is capturing|during (?:cuda graph |stream )?capture|unsupported toolchain
-        |too many resources requested|cudacachingallocator\.cpp|nvml_?error|failed to initialize nvml
+        |too many resources requested|cudacachingallocator\.cpp
+        |nvml_?error|failed to initialize nvml
         |valid cudnn algorithm|unable to find an engine|ur_result_error|aicore (?:error|exception)
-        |acl (?:\w+ ){0,3}failed""",
+        |acl (?:\w+ ){0,3}failed|system not yet initialized|forward compatibility was attempted
+        |busy or unavailable|(?:cuda|gpu)s? (?:is |are )?(?:not |un)available|no cuda-capable device
+        |driver.{0,20}version mismatch|invalid (?:configuration argument|resource handle)
+        |context is destroyed|kernel image is invalid|kernel launch fail|peer access is not
+        |(?:cuda|hip) ?graphs? (?:capture |replay )?fail|capture cuda graph failed""",
     ),
     (
         "hang",
-        r"""hang(?:ing)? detected|detected (?:a )?hang|(?:is|was) hanging|\bhangerror|^hang: |\bhung\b(?! up)
+        r"""hang(?:ing)? detected|detected (?:a )?hang|(?:is|was) hanging|\bhangerror
+        |^hang: |\bhung\b(?! up)
         |deadlock|(?:is|got|was|appears) stuck
         |no progress|had not finished after""",
     ),
@@ -133,7 +149,7 @@ SIGNATURES: list[tuple[str, str]] = [
     ),
     (
         "worker_died",
-        r"""\bdied\b|(?:is|already|was) dead\b|(?:dead|died|crashed)error|rayactorerror
+        r"""\bdied\b|(?:is|already|was|engine) dead\b|(?:dead|died|crashed)error|rayactorerror
         |actorunavailable|enginecore encountered an issue|engine loop (?:is not running|has died)
         |background loop (?:has errored|is stopped)|(?:exit|terminat)\w+ (?:unexpectedly|abruptly)
         |unexpectedly (?:exit|terminat)|brokenprocesspool|childfailederror|processexitedexception
@@ -141,7 +157,8 @@ SIGNATURES: list[tuple[str, str]] = [
         |(?:killed by|terminated (?:by|with)|received fatal) signal|(?:was|been|got) killed
         |^killed$|\d killed\b|(?:exit ?code|status):? ?(?:-\d|13[2-9]\b)|illegal instruction
         |failed core proc\(s\): \{[^}]{0,200}-\d|double free or corruption
-        |(?:worker|process|engine)\b.{0,40}(?:crashed|exited with)""",
+        |(?:worker|process|engine|raylet)\b.{0,40}(?:crashed|exited with|(?:is|was) terminated)
+        |workers? (?:has|have) failed|lost connection to (?:the )?(?:worker|engine)""",
     ),
     ("nccl", r"\b[nr]ccl\b.{0,60}(?:error|fail|abort)|(?:\berror|fail).{0,60}\b[nr]ccl\b"),
     ("dataloader", r"data.?loader"),

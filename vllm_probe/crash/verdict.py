@@ -16,10 +16,10 @@ from vllm_probe.crash.stacks import RankStacks, stuck_rank
 from vllm_probe.schema import layout
 from vllm_probe.schema.base import Process
 from vllm_probe.schema.bundle import Bundle
-from vllm_probe.schema.launch import Launch, Stopping
+from vllm_probe.schema.launch import Stopping
 from vllm_probe.schema.state import State
 
-__all__ = ["Verdict", "bundles_verdict", "launch_verdict", "same_run"]
+__all__ = ["Verdict", "bundles_verdict", "launch_verdict", "why_invalid"]
 
 # States are copied every second, so one this much older than the clock, or its peers, has stopped.
 _STALE_SECONDS = 5
@@ -38,21 +38,18 @@ class _Event:
     death: bool = False
 
 
-def same_run(folder: Path, candidates: list[Path]) -> list[Path]:
-    """`folder`, and those of `candidates` that the other nodes of its engine wrote."""
-    runs = {
-        path: launch.run
-        for path in (folder, *candidates)
-        for launch in _load(Launch, [path / layout.LAUNCH], []).values()
-    }
-    return [folder, *(p for p, run in runs.items() if p != folder and run == runs.get(folder))]
-
-
-def bundles_verdict(paths: list[Path]) -> Verdict:
+def bundles_verdict(bundles: dict[Path, Bundle]) -> Verdict:
     """From bundles alone, as when somebody has sent them without their folder."""
     notes: list[str] = []
-    fatal, survived = _bundle_events(_load(Bundle, paths, notes), None, notes)
+    fatal, survived = _bundle_events(bundles, None, notes)
     return _conclude(fatal, survived, "unknown", notes)
+
+
+def why_invalid(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["loc"] == ("format_version",) and first["type"] == "literal_error":
+        return "its format is newer than this vllm-probe; upgrade to read it"
+    return ": ".join([*map(str, first["loc"][:2]), first["msg"]])
 
 
 def launch_verdict(folders: list[Path], now_seconds: float | None = None) -> Verdict:
@@ -91,11 +88,7 @@ def _load(model: type[_Model], paths: list[Path], notes: list[str]) -> dict[Path
         except (OSError, UnicodeError) as error:
             notes.append(f"Could not read {path.name}: {error}")
         except ValidationError as error:
-            first = error.errors()[0]
-            reason = ": ".join([*map(str, first["loc"][:2]), first["msg"]])
-            if first["loc"] == ("format_version",) and first["type"] == "literal_error":
-                reason = "its format is newer than this vllm-probe; upgrade to read it"
-            notes.append(f"Could not read {path.name}: {reason}")
+            notes.append(f"Could not read {path.name}: {why_invalid(error)}")
     return loaded
 
 

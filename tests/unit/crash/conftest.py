@@ -1,0 +1,14 @@
+import pytest
+
+from tests.unit.crash.launches import Folder
+from vllm_probe.crash import redact
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_secrets(monkeypatch):
+    monkeypatch.setattr(redact, "_remembered", set())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)

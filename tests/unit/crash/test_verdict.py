@@ -1,0 +1,156 @@
+import pytest
+
+from tests.unit.crash.launches import EPOCH, Folder, forward, state
+from vllm_probe.crash.serving import (
+    RankStacks,
+    death_bundle,
+    error_bundle,
+    hang_bundle,
+    nan_bundle,
+    note_finished,
+)
+from vllm_probe.crash.verdict import launch_verdict
+
+RESET = "[../gloo/transport/tcp/pair.cc:537] Read error: Connection reset by peer"
+OOM = "CUDA out of memory"
+
+
+def error(folder, who, message, at):
+    return folder.write(error_bundle(folder.origin, who, RuntimeError(message)), at)
+
+
+def death(folder, who, code, at):
+    return folder.write(death_bundle(folder.origin, who, code), at)
+
+
+def hang(folder, at):
+    ranks = [RankStacks(state(0, in_flight=forward()), None, True)]
+    return folder.write(hang_bundle(folder.origin, ranks, seconds=60, ended_by_stop=False), at)
+
+
+def server(at=0):
+    return [state(role="api_server", at=at), state(0, at=at), state(1, at=at)]
+
+
+def judged(*folders):
+    verdict = launch_verdict([folder.path for folder in folders])
+    return verdict.status, verdict.kind, verdict.rank
+
+
+def test_a_lost_peer_is_a_consequence_even_when_written_first(folder):
+    error(folder, state(0), RESET, at=0)
+    error(folder, state(role="engine"), "cancelled", at=0.1)
+    death(folder, state(1), -9, at=0.5)
+    verdict = launch_verdict([folder.path])
+    assert [finding.kind for finding in verdict.consequences] == ["nccl", "other"]
+    assert verdict.describe().startswith("worker_died in rank 1, pid 91 on node-a: Rank 1 was")
+    assert "OOM killer" in verdict.advice[0]
+
+
+def test_a_hang_and_a_timeout_follow_from_an_error(folder):
+    error(folder, state(1), OOM, at=0)
+    hang(folder, at=60)
+    error(folder, state(role="engine"), "RPC call timed out", at=300)
+    assert judged(folder) == ("failed", "oom", 1)
+
+
+def test_a_hang_comes_before_the_kill_that_ends_it(folder):
+    hang(folder, at=60)
+    death(folder, state(1), -9, at=90)
+    assert judged(folder) == ("failed", "hang", 0)
+
+
+def test_a_process_that_raised_and_then_died_did_not_die_first(folder):
+    error(folder, state(1), "NCCL error: internal error", at=0)
+    death(folder, state(1), -6, at=1)
+    assert judged(folder) == ("failed", "nccl", 1)
+
+
+def test_the_worker_is_preferred_to_the_engine_that_repeats_it(folder):
+    error(folder, state(role="engine"), f"Worker failed with error '{OOM}'", at=0)
+    error(folder, state(0), OOM, at=1)
+    assert judged(folder) == ("failed", "oom", 0)
+
+
+def test_nodes_are_judged_together(tmp_path):
+    head, other = Folder(tmp_path / "a"), Folder(tmp_path / "b")
+    error(head, state(0), RESET, at=0)
+    error(other, state(1, host="node-b"), OOM, at=2)
+    assert judged(head) == ("failed", "nccl", 0)
+    assert judged(head, other) == ("failed", "oom", 1)
+
+
+def test_a_hang_that_finished_is_only_mentioned(folder):
+    note_finished(hang(folder, at=60), 75)
+    folder.stop(at=100)
+    assert judged(folder) == ("stopped", None, None)
+    assert "finished after 75 s" in launch_verdict([folder.path]).notes[0]
+
+
+def test_a_nan_is_the_verdict_until_something_is_fatal(folder):
+    folder.write(nan_bundle(folder.origin, state(0), "layers.1.mlp"), at=0)
+    folder.save(*server(at=50))
+    folder.stop(at=50)
+    assert judged(folder) == ("degraded", "nan", 0)
+    assert "layers.1.mlp" in launch_verdict([folder.path]).evidence
+    error(folder, state(1), OOM, at=40)
+    assert judged(folder) == ("failed", "oom", 1)
+
+
+def test_what_an_orderly_stop_breaks_is_no_failure(folder):
+    folder.save(*server(), state(0, in_flight=forward(began=-1)))
+    folder.stop(at=0.5)
+    error(folder, state(0), RESET, at=1)
+    folder.fatal(state(1), "Segmentation fault")
+    assert judged(folder) == ("stopped", None, None)
+
+
+def test_a_stop_in_an_old_forward_is_a_hang(folder):
+    folder.save(*server(), state(1, in_flight=forward(began=-11)))
+    folder.stop(at=0)
+    assert judged(folder) == ("failed", "hang", 1)
+
+
+def test_a_fatal_stack_without_a_bundle(folder):
+    folder.save(*server(), state(0, at=4))
+    folder.fatal(state(1), "Bus error")
+    error(folder, state(0), RESET, at=0.5)
+    assert judged(folder) == ("failed", "shm", 1)
+
+
+@pytest.mark.parametrize(
+    ("states", "expected"),
+    [
+        (server(), ("failed", "worker_died", None)),
+        ([*server(at=6), state(1)], ("failed", "worker_died", 1)),
+        ([*server(at=1), state(1)], ("failed", "worker_died", None)),
+        ([state(role="script"), state(0, in_flight=forward())], ("unknown", None, None)),
+        ([state(0)], ("unknown", None, None)),
+        ([state(0, in_flight=forward())], ("failed", "worker_died", None)),
+        ([], ("unknown", None, None)),
+    ],
+)
+def test_states_alone(folder, states, expected):
+    folder.save(*states)
+    assert judged(folder) == expected
+
+
+def test_a_stop_does_not_cover_a_later_process(folder):
+    folder.save(state(role="api_server", started=20, at=30))
+    folder.stop(at=10)
+    assert judged(folder) == ("failed", "worker_died", None)
+
+
+def test_fresh_states_mean_that_it_runs(folder):
+    folder.save(*server())
+    assert launch_verdict([folder.path], now_seconds=EPOCH + 2).describe() == "still running"
+
+
+def test_a_damaged_file_costs_only_itself(folder):
+    (folder.path / "crash_a.crash").write_text('{"format_version": 1, "err')
+    (folder.path / "crash_b.crash").write_text('{"format_version": 2}')
+    error(folder, state(1), OOM, at=0)
+    verdict = launch_verdict([folder.path])
+    assert verdict.kind == "oom"
+    assert "crash_a.crash" in verdict.notes[0]
+    assert "upgrade" in verdict.notes[1]
