@@ -157,7 +157,7 @@ def _part_of_stopping(clue: _Clue, stretch: Stretch) -> bool:
     """Told to stop, vLLM kills its own processes, and those still alive log that as errors."""
     line = clue.report.line
     stop = stretch.stops.get(line.source, stretch.stops.get(None))
-    if stop is None or line.number < stop or clue.report.kind:
+    if stop is None or clue.report.order < stop or clue.report.kind:
         return False
     # One that fails to start stops its children first, and only then prints its own traceback.
     if clue.finding.kind == "other" and clue.weight is Weight.CAUSE:
@@ -169,9 +169,11 @@ def _survived(clue: _Clue, stretch: Stretch) -> bool:
     report, kind = clue.report, clue.finding.kind
     if report.kind == "nan" and "came from module" in clue.finding.evidence:
         return True
+    if report.kind == "hang" and stretch.unstuck > report.order:
+        return True
     # The first figure after an error may count tokens from before it. A device's failure stands,
     # since the tokens may be another data-parallel engine's.
-    went_on = len(stretch.progress) == 2 and stretch.progress[0] > report.line.number
+    went_on = len(stretch.progress) == 2 and stretch.progress[0] > report.order
     return went_on and (report.single or kind in ("other", "hang", "timeout", "compile"))
 
 
@@ -184,7 +186,7 @@ def _sharpen(
         # With NCCL_DEBUG, the reason for an "unhandled system error" is in a warning before it.
         for line in stretch.nccl_warnings:
             kind = classify_crash(line.text)
-            if kind in ("shm", "oom", "hardware") and line.number < first.report.line.number:
+            if kind in ("shm", "oom", "hardware") and line.number <= first.report.line.number:
                 evidence, source = redactor.text(line.text, 2_000), f"{name}:{line.number}"
                 return replace(cause, kind=kind, evidence=evidence, source=source)
     if cause.rank is None:

@@ -20,6 +20,8 @@ _PROGRESS = re.compile(
     r"(?:Engine \d+: )?Avg prompt throughput: .*generation throughput: (?!0\.0 )"
 )
 _WAITING = re.compile(r"No available (?:shared memory broadcast )?block found in")
+_UNSTUCK = re.compile(r"The overdue forward finished after all")
+_SUMMARY = re.compile(rf"(?:vllm-probe: )?{HEADING} (\w+)(?: in rank (\d{{1,6}}))?")
 _TP_SIZE = re.compile(r"Initializing an? .{0,20}engine.*?tensor_parallel_size=(\d{1,4})")
 _GLOBAL_RANK = re.compile(r"world_size=\d+ rank=(\d{1,6}) ")
 # The engine has handed a worker's error to the client that asked, such as for a LoRA adapter.
@@ -72,6 +74,8 @@ class Report:
     """Something that may have ended the server."""
 
     line: LogLine
+    # Its place among the log's messages. Line numbers repeat where newlines were lost.
+    order: int
     # Of a chain of exceptions, each one's text, innermost first.
     texts: list[str]
     # It ended a process, or at least the engine's loop, whatever came before.
@@ -91,11 +95,13 @@ class Stretch:
 
     first_line: int = 1
     reports: list[Report] = field(default_factory=list)
-    # The line on which each pod or container was told to stop.
+    # When, in the reports' order, each pod or container was told to stop.
     stops: dict[str | None, int] = field(default_factory=dict)
-    # The last two lines that showed tokens being generated.
+    # The last two times that it showed tokens being generated.
     progress: list[int] = field(default_factory=list)
     waiting: LogLine | None = None
+    # When the probe last said that an overdue forward had finished.
+    unstuck: int = 0
     nccl_warnings: list[LogLine] = field(default_factory=list)
     other_errors: int = 0
     tp_size: int | None = None
@@ -118,6 +124,7 @@ class _Scanner:
         self._open: dict[object, _Traceback] = {}
         self._headings: dict[object, str] = {}
         self._summary: Report | None = None
+        self._order = 0
 
     def has_ended(self, source: str | None) -> bool:
         self.close()
@@ -127,10 +134,11 @@ class _Scanner:
     def close(self) -> Stretch:
         for writer in list(self._open):
             self._finish(writer)
-        self.stretch.reports.sort(key=lambda report: report.line.number)
+        self.stretch.reports.sort(key=lambda report: report.order)
         return self.stretch
 
     def feed(self, line: LogLine) -> None:
+        self._order += 1
         writer = line.source, line.pid or line.tp_rank, line.level
         text = line.text[:_MAX_TEXT]
         if line.pid and line.tp_rank is not None:
@@ -148,11 +156,13 @@ class _Scanner:
     def _milestone(self, line: LogLine, text: str) -> bool:
         stretch = self.stretch
         if _STOP.match(text):
-            stretch.stops.setdefault(line.source, line.number)
+            stretch.stops.setdefault(line.source, self._order)
             # A KeyboardInterrupt also ends its traceback.
             return not text.startswith("KeyboardInterrupt")
         if _PROGRESS.match(text):
-            stretch.progress, stretch.waiting = [*stretch.progress[-1:], line.number], None
+            stretch.progress, stretch.waiting = [*stretch.progress[-1:], self._order], None
+        elif line.level == "WARNING" and _UNSTUCK.search(text[:100]):
+            stretch.unstuck = self._order
         elif _WAITING.match(text):
             stretch.waiting = line
         elif match := _TP_SIZE.match(text):
@@ -166,9 +176,9 @@ class _Scanner:
         return True
 
     def _own_summary(self, line: LogLine, text: str) -> bool:
-        if match := re.match(rf"(?:\[?\S+\]? )?{HEADING} (\w+)(?: in rank (\d{{1,6}}))?", text):
+        if match := _SUMMARY.match(text):
             rank = int(match[2]) if match[2] else None
-            self._summary = Report(line, [text], kind=match[1], rank=rank)
+            self._summary = Report(line, self._order, [text], kind=match[1], rank=rank)
             self._add(self._summary)
         elif self._summary and line.pid == self._summary.line.pid and text.startswith("  error: "):
             self._summary.texts, self._summary = [text.removeprefix("  error:").strip()], None
@@ -185,7 +195,7 @@ class _Scanner:
             self._finish(writer)
             heading = text[: match.start()].strip(" |") or self._headings.get(writer, "")
             self._headings.pop(writer, None)
-            self._open[writer] = _Traceback(Report(line, []), heading)
+            self._open[writer] = _Traceback(Report(line, self._order, []), heading)
             if _ANSWERED.search(heading):
                 self._forgive_workers()
             return True
@@ -200,7 +210,7 @@ class _Scanner:
         elif under_way.awaiting != "nothing" and _EXCEPTION.match(text) and _plausible(text):
             report = under_way.report
             if not report.texts:
-                report.line = line
+                report.line, report.order = line, self._order
             report.texts = [*report.texts[:10], text.lstrip(" |")]
             under_way.awaiting, under_way.more_lines = "nothing", 10 if _RUNS_ON.search(text) else 0
         elif under_way.more_lines and not text.startswith("Dumping "):
@@ -241,14 +251,14 @@ class _Scanner:
 
     def _single_line(self, line: LogLine, text: str) -> None:
         if _DEATH.match(text):
-            self._add(Report(line, [text], death=True))
+            self._add(Report(line, self._order, [text], death=True))
         elif line.level is None and _NATIVE.match(text):
-            self._add(Report(line, [text.strip()], native=True))
+            self._add(Report(line, self._order, [text.strip()], native=True))
         elif _ENGINE_ERROR.match(text):
-            self._add(Report(line, [text]))
+            self._add(Report(line, self._order, [text]))
         # An excerpt may begin after the traceback's first line, and Ray drops repeated ones.
         elif _NAMED_ERROR.match(text):
-            self._add(Report(line, [text], single=True))
+            self._add(Report(line, self._order, [text], single=True))
 
     def _add(self, report: Report) -> None:
         if len(self.stretch.reports) < _MAX_REPORTS:

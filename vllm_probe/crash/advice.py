@@ -59,7 +59,7 @@ _BY_KIND = {
 }
 _HOST_MEMORY = re.compile(
     r"cpuallocator|oom.?kill|low on memory|bad_alloc|cannot allocate memory|\bMemoryError"
-    r"|killed process",
+    r"|killed process|memory on node",
     re.IGNORECASE,
 )
 _BY_SIGNAL: dict[int | None, str] = {

@@ -10,7 +10,7 @@ from vllm_probe.crash.advice import advice_for
 from vllm_probe.crash.classify import telling_line
 from vllm_probe.crash.redact import redact_secrets
 
-HEADING = "vllm-probe: failure of kind"
+HEADING = "failure of kind"
 _ROLES = {"api_server": "the API server", "engine": "the engine", "launcher": "the launcher"}
 _FRAME = re.compile(r'\s*File "(?:.*-packages/)?(.*)", line (\d+),? in (.*)')
 _FLAGS = (
@@ -33,6 +33,11 @@ def process_name(process: Mapping[str, Any]) -> str:
         return _ROLES.get(process.get("role", ""), f"a {process.get('role') or 'process'}")
     others = [f"{n} {process[f'{n}_rank']}" for n in ("pp", "dp") if process.get(f"{n}_rank")]
     return f"rank {process['tp_rank']}" + (f" ({', '.join(others)})" if others else "")
+
+
+def sentence(process: Mapping[str, Any] | None, predicate: str) -> str:
+    name = process_name(process or {})
+    return f"{name[0].upper()}{name[1:]} {predicate}"
 
 
 def one_line(text: str, limit_bytes: int) -> str:

@@ -9,7 +9,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from vllm_probe.crash.brief import process_name
+from vllm_probe.crash.brief import process_name, sentence
 from vllm_probe.crash.bundle import assemble, build_crash_bundle, replace_file
 from vllm_probe.crash.death import diagnose, read_fatal_stack
 from vllm_probe.crash.devices import gpu_state
@@ -88,7 +88,7 @@ def death_bundle(origin: Origin, state: State, exit_code: int | None) -> _Bundle
     return _bundle(
         origin,
         state,
-        f"{process_name(victim.model_dump()).capitalize()} {death.account}",
+        sentence(victim.model_dump(), death.account),
         {"type": "ProcessDied", "kind": death.kind},
         event="death",
         exit_code=exit_code,
@@ -102,7 +102,7 @@ def hang_bundle(
     origin: Origin, ranks: list[RankStacks], *, seconds: float, ended_by_stop: bool
 ) -> _Bundle:
     """A forward has been unfinished for `seconds`. `ranks` holds every worker on this node."""
-    stuck = stuck_rank(ranks, alone=len(ranks) >= world_size(origin.config))
+    stuck = stuck_rank(ranks, alone=len(ranks) >= _world_size(origin.config))
     busy = next((rank for rank in ranks if rank.state.in_flight), ranks[0])
     state = (stuck or busy).state
     in_flight = state.in_flight or busy.state.in_flight
@@ -140,7 +140,7 @@ def note_finished(path: Path, seconds: float) -> None:
         replace_file(path, encode(bundle))
 
 
-def world_size(config: dict[str, Any]) -> int:
+def _world_size(config: dict[str, Any]) -> int:
     size = 1
     for kind in ("tensor", "pipeline", "data"):
         degree = config.get(f"{kind}_parallel_size")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from vllm_probe.crash.brief import evidence, process_name
+from vllm_probe.crash.brief import evidence, process_name, sentence
 from vllm_probe.crash.classify import is_echo
 from vllm_probe.crash.death import diagnose, read_fatal_stack
 from vllm_probe.crash.finding import Finding, Status, Verdict
@@ -174,8 +174,7 @@ def _fatal_signals(
             continue
         state, death = owners.get(path), diagnose(None, stack)
         process = state.process if state else None
-        name = process_name(process.model_dump()) if process else "a process"
-        text = redact_secrets(f"{name.capitalize()} {death.account}")
+        text = redact_secrets(sentence(process.model_dump() if process else None, death.account))
         finding = replace(_finding(death.kind, text, process, path), signal=death.signal)
         # Copying a folder changes its files' times; the state's own time survives that.
         seconds = path.stat().st_mtime
@@ -194,7 +193,10 @@ def _covered(state: State, stop: float) -> bool:
 
 
 def _forward_age(state: State) -> float:
-    return (state.time_unix_us - state.in_flight.time_unix_us) / 1e6 if state.in_flight else 0
+    # A warm-up forward may compile for minutes.
+    if state.in_flight is None or state.in_flight.phase == "startup":
+        return 0
+    return (state.time_unix_us - state.in_flight.time_unix_us) / 1e6
 
 
 def _hung_at_stop(states: dict[Path, State]) -> list[_Event]:
@@ -229,8 +231,8 @@ def _killed(states: dict[Path, State], notes: list[str]) -> list[_Event]:
     if len(early) == 1:
         [(path, state)] = early.items()
         lead = (last.time_unix_us - state.time_unix_us) / 1e6
-        name = process_name(state.process.model_dump()).capitalize()
-        text = f"{name} stopped saving its state {lead:.0f} s before the rest, with no orderly stop"
+        account = f"stopped saving its state {lead:.0f} s before the rest, with no orderly stop"
+        text = sentence(state.process.model_dump(), account)
         return [_Event(_finding("worker_died", text, state.process, path), 0)]
     moment = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(last.time_unix_us / 1e6))
     text = f"The whole launch was killed: no process wrote after {moment} UTC, with no orderly stop"

@@ -192,6 +192,19 @@ def test_a_long_wait_is_mentioned_and_is_no_verdict():
     assert "or a hang" in found["notes"][0]
 
 
+@pytest.mark.parametrize("separator", ["\r", " "])
+def test_order_is_kept_where_newlines_were_lost(separator):
+    assert verdict("-", stdin=separator.join(died(1, -9) + STOP))["rank"] == 1
+    assert verdict("-", stdin=separator.join(STOP + died(1, -9)))["kind"] is None
+
+
+def test_a_hang_that_the_probe_saw_finish():
+    hang = logged(TP0, "vllm-probe: failure of kind hang in rank 1, pid 91 on a")
+    finished = logged(TP0, "The overdue forward finished after all, in 70 s.", level="WARNING")
+    assert of_log(hang, STOP)["kind"] == "hang"
+    assert of_log(hang, finished, STOP, ENGINE_DEAD)["kind"] is None
+
+
 def test_restarts_in_one_log():
     found = of_log(START, worker_error(TP1, OOM), START, died(0, -9), START, STOP, ENGINE_DEAD)
     assert (found["kind"], found["rank"]) == ("worker_died", 0)

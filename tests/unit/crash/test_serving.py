@@ -151,7 +151,7 @@ def test_the_brief_names_the_cause_under_its_wrapper(folder):
     error.__cause__ = RuntimeError("details\nCUDA out of memory")
     text = brief(error_bundle(folder.origin, state(1, in_flight=forward()), error), Path("/d/b"))
     assert text.splitlines()[:2] == [
-        "vllm-probe: failure of kind oom in rank 1, pid 91 on node-a",
+        "failure of kind oom in rank 1, pid 91 on node-a",
         "  error:    CUDA out of memory",
     ]
     assert "step 7, decode, 2 requests" in text

@@ -111,6 +111,12 @@ def test_a_stop_in_an_old_forward_is_a_hang(folder):
     assert judged(folder) == ("failed", "hang", 1)
 
 
+def test_a_stop_during_a_long_warm_up_is_no_hang(folder):
+    folder.save(*server(), state(1, in_flight=forward(began=-99, phase="startup")))
+    folder.stop(at=0)
+    assert judged(folder) == ("stopped", None, None)
+
+
 def test_a_fatal_stack_without_a_bundle(folder):
     folder.save(*server(), state(0, at=4))
     folder.fatal(state(1), "Bus error")
