@@ -125,6 +125,7 @@ class Server:
         folder.mkdir(parents=True, exist_ok=True)
         self.cwd, self.model, self.port = folder, model, free_port()
         self.log_path = folder / f"server-{self.port}.log"
+        self.directory = folder / "vllm-probe"
         self.fault_path = folder / "fault.json"
         if faults:
             env |= {"PYTHONPATH": Path(__file__).with_name("planted")}
@@ -201,10 +202,10 @@ class Server:
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(self.complete, prompts, tokens))
 
-    def start_request(self, prompt="Once upon a time"):
+    def start_request(self, prompt="Once upon a time", tokens=4):
         """For a request that the planted fault will not let finish."""
         pool = ThreadPoolExecutor(1)
-        future = pool.submit(self.complete, prompt, 4, 120)
+        future = pool.submit(self.complete, prompt, tokens, 120)
         pool.shutdown(wait=False)
         return future
 
@@ -224,7 +225,7 @@ class Server:
 
     @property
     def folder(self):
-        return layout.launch_folders(self.cwd / "vllm-probe")[-1]
+        return layout.launch_folders(self.directory)[-1]
 
     def records(self):
         return read_series(self.folder, layout.RECORDS)

@@ -9,6 +9,7 @@ from typing import Any
 from vllm_probe.host.hooks import PATCHES, Call, Hook, join
 from vllm_probe.process import runtime
 from vllm_probe.process.probe import Probe
+from vllm_probe.sinks.segment import Stamp
 from vllm_probe.stalls.loop import LoopMonitor
 
 
@@ -73,6 +74,7 @@ def _wrap_main_loop(main_loop: Call) -> Call:
         if joined := runtime.joined():
             with joined.probe.guard("stalls"):
                 joined.become("api_server")
+                joined.probe.segment.stamp(Stamp.BEGAN_SERVING)
                 monitor = LoopMonitor(joined.probe.settings.stall_ms / 1000, joined.probe.gc)
                 monitor.start(asyncio.get_running_loop())
                 joined.pauses.monitors.append(monitor)

@@ -54,12 +54,11 @@ class Collector:
     def start(self) -> None:
         self._probe.ticker("collector").every(FLUSH_S, "records", self.collect)
         self._probe.heart.every(0.1, "stalls", self._look)
+        if self._probe.settings.auto:
+            self._probe.heart.every(0.5, "records", self._count_unrecorded)
 
     def collect(self) -> None:
-        steps, ledger = self._steps, self._probe.ledger
-        dropped = steps.dropped
-        ledger.drop(layout.RECORDS, dropped - self._dropped)
-        self._dropped = dropped
+        steps = self._steps
         yielded_s = time.perf_counter()
         try:
             # Bounded, so that the thread gets back to its ticker however fast forwards come.
@@ -78,10 +77,9 @@ class Collector:
                 if time.perf_counter() - yielded_s > _YIELD_EVERY_S:
                     time.sleep(0)
                     yielded_s = time.perf_counter()
-        except Exception:
-            steps.recording = False
+        except Exception as error:
             self.awaited = None
-            raise
+            self._lose(error)
 
     def keep_manual(self, record: Record, dropped: int) -> None:
         self._probe.ledger.drop("regions", dropped)
@@ -109,6 +107,11 @@ class Collector:
         if error:
             self._steps.recording = False
             self._probe.fault("records", error)
+
+    def _count_unrecorded(self) -> None:
+        unrecorded = self._steps.unrecorded
+        self._probe.ledger.drop(layout.RECORDS, unrecorded - self._dropped)
+        self._dropped = unrecorded
 
     def _look(self) -> None:
         running, awaited = self._steps.running, self.awaited

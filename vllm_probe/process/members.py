@@ -1,5 +1,6 @@
 """The processes of this launch on this host, as seen at one moment."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,15 +36,21 @@ class Members:
         ]
         stop_ns = max(member.pulse.stamps_ns[Stamp.BEGAN_STOP] for member in self.all)
         # A script may stop one engine and start another, so a stop covers only what it found.
-        self.serving = [m for m in self.all if m.pulse.stamps_ns[Stamp.STARTED] > stop_ns]
+        self.current = [m for m in self.all if m.pulse.stamps_ns[Stamp.STARTED] > stop_ns]
 
     @property
     def stopping(self) -> bool:
-        return not self.serving
+        return not self.current
+
+    @property
+    def serving_for_s(self) -> float:
+        """0 while the launch is starting."""
+        since_s = [member.pulse.since_s(Stamp.BEGAN_SERVING) for member in self.all]
+        return max(filter(math.isfinite, since_s), default=0.0)
 
     @property
     def dead(self) -> list[Member]:
-        return [member for member in self.serving if not member.pulse.alive]
+        return [member for member in self.current if not member.pulse.alive]
 
     @property
     def failure_reported(self) -> bool:
@@ -51,7 +58,7 @@ class Members:
 
     @property
     def hang_reported(self) -> bool:
-        return any(member.pulse.stamps_ns[Stamp.REPORTED_HANG] for member in self.serving)
+        return any(member.pulse.stamps_ns[Stamp.REPORTED_HANG] for member in self.current)
 
     @property
     def leading(self) -> bool:

@@ -3,11 +3,12 @@
 import time
 from dataclasses import asdict
 
+from vllm_probe.process.members import Members
 from vllm_probe.process.probe import Probe
 from vllm_probe.schema import layout
 from vllm_probe.schema.stall import Stall
 from vllm_probe.stalls.loop import LoopMonitor
-from vllm_probe.stalls.pause import Monitor
+from vllm_probe.stalls.pause import Monitor, Pause
 
 SAVED_A_MINUTE = 120
 
@@ -22,8 +23,8 @@ class Pauses:
         probe.heart.every(0.5, "stalls", self._collect)
 
     def _collect(self) -> None:
-        probe, role = self._probe, self._probe.process.role
-        probe.ledger.set("gc_seconds_total", (role,), probe.gc.total_ns / 1e9)
+        probe = self._probe
+        probe.ledger.set("gc_seconds_total", (), probe.gc.total_ns / 1e9)
         dropped = sum(monitor.dropped for monitor in self.monitors)
         probe.ledger.drop(layout.STALLS, dropped - self._dropped)
         self._dropped = dropped
@@ -34,12 +35,17 @@ class Pauses:
             if isinstance(monitor, LoopMonitor) and monitor.error:
                 probe.fault("stalls", monitor.error)
                 monitor.error = None
-            for pause in monitor.take():
-                probe.ledger.add("stalls_total", (role, pause.kind))
-                probe.ledger.add("stall_seconds_total", (role, pause.kind), pause.seconds)
+            for pause in filter(self._counts, monitor.take()):
+                probe.ledger.add("stalls_total", (pause.kind,))
+                probe.ledger.add("stall_seconds_total", (pause.kind,), pause.seconds)
                 self._saved += 1
                 if self._saved > SAVED_A_MINUTE:
                     probe.ledger.drop(layout.STALLS)
                     continue
                 stall = Stall(run=probe.run, process=probe.process, **asdict(pause))
                 probe.series(layout.STALLS).append(stall.model_dump_json().encode())
+
+    def _counts(self, pause: Pause) -> bool:
+        """vLLM collects its whole heap on purpose as it starts, and nobody waits for that."""
+        age_s = time.time() - pause.time_unix_us / 1e6
+        return self._probe.settings.include_startup or age_s < Members(self._probe).serving_for_s

@@ -14,6 +14,8 @@ from vllm_probe.process.collector import Collector
 from vllm_probe.process.dumps import DeadMan
 from vllm_probe.process.runtime import Runtime
 from vllm_probe.schema.state import InFlight
+from vllm_probe.sinks.record_metrics import SERVING_PHASES
+from vllm_probe.sinks.segment import Stamp
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.clocks import Clock, CudaClock, HostClock
 from vllm_probe.timing.graphs import GraphTiming
@@ -51,6 +53,7 @@ class Recorder:
         self.graphs: GraphTiming | None = None
         self.latest: Forward | None = None
         self._working = True
+        self._serving = False
         self.collector = Collector(probe, self.steps, self.gate)
         self.collector.start()
         runtime.pauses.monitors.append(self.collector.slow)
@@ -72,7 +75,10 @@ class Recorder:
                 if not self._probe.settings.include_startup:
                     return None
                 batch = batch._replace(phase="startup")
-            elif self.nan_check and batch.phase != "dummy":
+            elif not self._serving:
+                self._serving = True
+                self._probe.segment.stamp(Stamp.BEGAN_SERVING)
+            if self.nan_check and batch.phase in SERVING_PHASES:
                 self.nan_check.begin(batch.prefill_tokens + batch.decode_tokens)
             forward = self.latest = self.steps.begin(batch, entered_ns)
             self._probe.serving_thread = threading.get_ident()

@@ -62,7 +62,7 @@ class Watchdog:
 
     def _oldest_forward_s(self, members: Members) -> float:
         ages_s = [0.0]
-        for member in members.serving:
+        for member in members.current:
             pulse = member.pulse
             if pulse.alive and pulse.in_flight and pulse.in_flight.phase != "startup":
                 ages_s.append(pulse.in_flight_s)
@@ -79,7 +79,7 @@ class Watchdog:
     def _ranks(self, members: Members) -> list[RankStacks]:
         return [
             rank
-            for member in members.serving
+            for member in members.current
             if member.pulse.alive and (rank := self._rank(member))
         ]
 

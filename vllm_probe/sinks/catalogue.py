@@ -16,6 +16,7 @@ LARGEST_SIZE = "513+"
 class Metric:
     kind: Literal["counter", "gauge", "histogram"]
     help: str
+    # `role` comes first where it is one, and is filled in at the scrape: a role can change.
     labels: tuple[str, ...] = ()
     # The most label combinations in one process. Their sum bounds the series on /metrics.
     max_rows: int = 1

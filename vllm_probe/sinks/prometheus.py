@@ -80,9 +80,11 @@ def _samples(state: State, running: bool) -> Iterator[Sample]:
 def _families(readings: list[Reading]) -> Iterator[Metric]:
     rows: defaultdict[str, dict[tuple[str, ...], Any]] = defaultdict(dict)
     for state, running in readings:
-        own = [getattr(state.process, label) for label in PROCESS_LABELS]
+        values = [getattr(state.process, label) for label in PROCESS_LABELS]
+        own = ["" if value is None else str(value) for value in values]
         for sample in _samples(state, running):
-            labels = (*("" if value is None else str(value) for value in own), *sample.labels)
+            role = [state.process.role] if "role" in METRICS[sample.name].labels else []
+            labels = (*own, *role, *sample.labels)
             value: Any = sample.value
             # Several API servers have the same labels, and a repeated series fails the scrape.
             before = rows[sample.name].get(labels)
@@ -93,18 +95,18 @@ def _families(readings: list[Reading]) -> Iterator[Metric]:
                     max(before, value) if METRICS[sample.name].kind == "gauge" else before + value
                 )
             rows[sample.name][labels] = value
-    for name, values in rows.items():
+    for name, by_labels in rows.items():
         metric = METRICS[name]
         names = [*PROCESS_LABELS, *metric.labels]
         if metric.kind == "histogram":
             histogram = HistogramMetricFamily(PREFIX + name, metric.help, labels=names)
-            for labels, (*counts, total) in values.items():
+            for labels, (*counts, total) in by_labels.items():
                 buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
                 histogram.add_metric(labels, buckets, total)
             yield histogram
         else:
             kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
             family = kind(PREFIX + name, metric.help, labels=names)
-            for labels, value in values.items():
+            for labels, value in by_labels.items():
                 family.add_metric(labels, value)
             yield family

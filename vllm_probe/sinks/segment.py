@@ -30,8 +30,8 @@ _PHASES = ("prefill", "decode", "mixed", "startup", "dummy", "all_reduce_check")
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(_PHASES)}
 # Byte 0 says whether the marker is in force. Times are CLOCK_MONOTONIC, which a host shares.
 _MARKER = struct.Struct("<8q")
-_MARKER_AT, _STAMPS_AT, _HEADER_BYTES = 8, 72, 120
-_STAMPS = struct.Struct("<6q")
+_MARKER_AT, _STAMPS_AT, _HEADER_BYTES = 8, 72, 128
+_STAMPS = struct.Struct("<7q")
 # A sequence number, the length, and the checksum.
 _SLOT = struct.Struct("<qII")
 MAX_STATE_BYTES = SLOT_BYTES - _SLOT.size
@@ -49,6 +49,8 @@ class Stamp(IntEnum):
     REPORTED_HANG = 4
     # The start of the oldest forward that the host has left and the device has not.
     DEVICE_BUSY_SINCE = 5
+    # It began to answer requests, or ran its first forward that was no warm-up.
+    BEGAN_SERVING = 6
 
 
 class Segment:

@@ -92,7 +92,7 @@ class Steps:
         # Put in place for detail forwards only, so that the others pay nothing for them.
         self.layers: Wrappers | None = None
         self.unread: deque[Forward] = deque()
-        self.dropped = 0
+        self.unrecorded = 0
         # While False, forwards are only marked as in flight, for bundles and the watchdog.
         self.recording = True
         # The forward whose half the host is inside just now.
@@ -156,10 +156,8 @@ class Steps:
             self.fault(error)
 
     def finish(self, forward: Forward) -> None:
-        if not forward.open:
-            return
-        forward.open = False
-        if len(self.unread) < MAX_UNREAD:
+        recorded, forward.open = forward.open, False
+        if recorded and len(self.unread) < MAX_UNREAD:
             self.unread.append(forward)
         else:
-            self.dropped += 1
+            self.unrecorded += 1

@@ -1,0 +1,107 @@
+"""What must hold on every real server, whatever its version and layout."""
+
+import json
+import time
+from collections import defaultdict
+
+import pytest
+
+from tests.serving.server import API_KEY, HF_TOKEN, probe_json, until
+from vllm_probe.schema.record import Record
+
+MARKER = "zqx-planted-prompt-marker"
+# Prompts longer than a step's token budget, so that they are prefilled in chunks.
+CHUNKED = ("--max-num-batched-tokens", 32, "--no-enable-prefix-caching")
+
+
+def mixed_traffic(server):
+    prompts = [f"{MARKER} {'and then some ' * length}" for length in (1, 9, 17, 4)]
+    return server.new_records(lambda: server.complete_all(prompts, [9, 4, 6, 1]))
+
+
+def by_rank(records):
+    ranks = defaultdict(list)
+    for record in records:
+        facts = record["metadata"]
+        ranks[facts["dp_rank"], facts["pp_rank"], record["tp_rank"]].append(record)
+    return dict(ranks)
+
+
+def total(records, key):
+    return sum(record["metadata"][key] for record in records)
+
+
+def steps(records):
+    return [record["metadata"]["step"] for record in records]
+
+
+def assert_tokens_add_up(records, responses):
+    usage = [response["usage"] for response in responses]
+    assert total(records, "prefill_tokens") == sum(each["prompt_tokens"] for each in usage)
+    assert total(records, "decode_tokens") == sum(each["completion_tokens"] - 1 for each in usage)
+
+
+def assert_every_forward_once(records, responses, ranks):
+    found = by_rank(records)
+    assert sorted(found) == ranks
+    assert len({record["metadata"]["run"] for record in records}) == 1
+    first = steps(found[ranks[0]])
+    assert first == list(range(first[0], first[0] + len(first)))
+    for own in found.values():
+        assert steps(own) == first
+        assert_tokens_add_up(own, responses)
+    for record in records:
+        Record.model_validate(record)
+        assert record["model_forward_event_count"] == 1
+
+
+def forward_ms(record):
+    return sum(v["total_ms"] for k, v in record["regions"].items() if k.startswith("step."))
+
+
+def layer_counts(layers, *, feed_forward="layer.mlp", tp=1):
+    per_layer = ("layer.input_norm", "layer.full_attn", "full_attn.attention")
+    counts = dict.fromkeys((*per_layer, "layer.post_attn_norm", feed_forward), layers)
+    once = ("step.execute", "step.sample", "model.forward", "model.embed", "model.final_norm")
+    counts |= dict.fromkeys((*once, "model.logits"), 1)
+    # One after the embedding, and one after each attention and each feed-forward block.
+    return counts | ({"tp.all_reduce": 1 + 2 * layers} if tp > 1 else {})
+
+
+def assert_regions(records, counts):
+    detailed = [record for record in records if record["metadata"]["detail"]]
+    assert detailed
+    for record in detailed:
+        assert {name: region["count"] for name, region in record["regions"].items()} == counts
+    for record in records:
+        own_ms = sum(region["self_ms"] for region in record["regions"].values())
+        assert own_ms == pytest.approx(forward_ms(record), abs=1e-3)
+
+
+def logged_records(server):
+    tagged = [line for line in server.log.split("\n") if "[BI100_PROFILE_EVENT]" in line]
+    return [json.loads(line.partition("[BI100_PROFILE_EVENT] ")[2]) for line in tagged]
+
+
+def assert_no_faults(server):
+    lost = ("vllm_probe_errors_total", "vllm_probe_dropped_total")
+    assert [sample for sample in server.metrics() if sample.name in lost] == []
+    assert "This vLLM has no" not in server.log
+
+
+def bundle_within(server, kind, since_s, limit_s=5):
+    left_s = since_s + limit_s - time.monotonic()
+    return until(lambda: server.bundles(kind), left_s, f"{kind} bundle")[-1]
+
+
+def assert_explained(path, kind, rank):
+    verdict = probe_json("explain", path)
+    assert (verdict["kind"], verdict["rank"]) == (kind, rank), verdict
+
+
+def assert_nothing_private(server):
+    files = [path for path in server.directory.rglob("*") if path.is_file()]
+    assert any(path.suffix == ".crash" for path in files)
+    for path in files:
+        for private in (MARKER, API_KEY, HF_TOKEN, "cmpl-"):
+            assert private.encode() not in path.read_bytes(), f"{private} is in {path.name}"
