@@ -54,7 +54,16 @@ def found_fabric(seats: list[Seat]) -> Fabric:
         seat.switch_links + sum(n for bus, n in seat.peer_links.items() if bus in buses)
         for seat in seats
     ]
-    return _nvlink(gpu, seats, usable) if any(usable) else _pcie(gpu, seats)
+    if any(usable):
+        return _nvlink(gpu, seats, usable)
+    # An SXM part's links are wired on the board; a plug-in card's are down for want of a bridge.
+    if expected_bandwidth(gpu, "nvlink") and all(
+        s.nvlinks_down and not s.peer_links for s in seats
+    ):
+        fabric = named_fabric(gpu, "nvlink", len(seats))
+        fabric.faults = ["NVML says that every NVLink is down."]
+        return fabric
+    return _pcie(gpu, seats)
 
 
 def _nvlink(gpu: str, seats: list[Seat], usable: list[int]) -> Fabric:
@@ -90,6 +99,6 @@ def _pcie(gpu: str, seats: list[Seat]) -> Fabric:
         for rank, seat in enumerate(seats)
         if seat.pcie_width and seat.pcie_max_width and seat.pcie_width < seat.pcie_max_width
     ]
-    if "sxm" in gpu.lower() or (expected_bandwidth(gpu, "nvlink") and "hbm" in gpu.lower()):
+    if expected_bandwidth(gpu, "nvlink"):
         fabric.faults.append(f"{gpu} has NVLink, but none joins these ranks.")
     return fabric

@@ -31,6 +31,25 @@ _WRONG_SUMS = [
     "in vLLM --disable-custom-all-reduce.",
     "A GPU or link is faulty: look for Xid in `dmesg`, and at `nvidia-smi -q -d ECC`.",
 ]
+_UNFINISHED = [
+    "ACS or the IOMMU blocks peer-to-peer copies: if it passes with NCCL_P2P_DISABLE=1, look for "
+    "`ACSCtl: SrcValid+` in `lspci -vvv`.",
+    "/dev/shm is too small, or on NVSwitch nvidia-fabricmanager is not running.",
+    "Across nodes: one never started, a firewall is in the way, or NCCL_SOCKET_IFNAME names the "
+    "wrong interface. NCCL_DEBUG=INFO shows how far it got.",
+    "The machine is slow to start torch: give a longer --deadline.",
+]
+
+
+def unfinished(reason: str, world_size: int) -> Check:
+    return Check(
+        source="command",
+        status="MAJOR",
+        reason=reason,
+        likely_causes=_UNFINISHED,
+        world_size=world_size,
+        sizes=[],
+    )
 
 
 def grade_measured(seats: list[Seat], timings: list[Timing], **facts: Any) -> Check:
@@ -61,7 +80,8 @@ def grade(fabric: Fabric, timings: list[Timing], *, world_size: int, **facts: An
 
 
 def _size(fabric: Fabric, timing: Timing, world_size: int) -> Size:
-    busbw = timing.size_bytes / timing.seconds / 1e9 * bus_factor(world_size)
+    algbw = timing.size_bytes / timing.seconds / 1e9
+    busbw = timing.busbw_gb_per_sec or algbw * bus_factor(world_size)
     expected = None
     if fabric.gpu and fabric.link and fabric.ceiling:
         expected = healthy_busbw(

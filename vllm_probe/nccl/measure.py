@@ -20,7 +20,8 @@ from vllm_probe.nccl.timing import Timing
 from vllm_probe.nccl.topology import Seat, find_seat
 
 _DECODE_TOKENS = (1, 32)
-_LARGE_BYTES = (4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB)
+# Steps of about four, so that each size predicts the next one's time.
+_LARGE_BYTES = (MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB)
 _LARGEST_ON_CPU = 64 * MIB
 _BUDGET_S = 7.0
 _BATCHES = 5
@@ -74,9 +75,9 @@ def _sweep(group: Group, clock: Callable[[], float]) -> list[Timing]:
         seconds, spent_s, _ = map(max, zip(*notes, strict=True))
         correct = all(note[2] for note in notes)
         timings.append(Timing(tokens * token_bytes, seconds, correct))
-        # A small message's time is latency, and does not grow with its size.
-        growth = following / tokens if tokens > _DECODE_TOKENS[0] else 1
-        if not correct or spent_s + seconds * min(growth, 4) * (_BATCHES + 3) > _BUDGET_S:
+        # Capped, because a small message's time is latency, which does not grow with its size.
+        following_s = seconds * min(following / tokens, 5)
+        if not correct or spent_s + following_s * (_BATCHES + 3) > _BUDGET_S:
             break
     return timings
 

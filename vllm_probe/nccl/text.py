@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 def describe(check: Check) -> str:
     """One line for a log, and one more for each likely cause."""
-    facts = [f"{check.world_size} ranks"]
+    facts = ["1 rank" if check.world_size == 1 else f"{check.world_size} ranks"]
     facts += [fact for fact in (check.gpu, check.link) if fact]
     if check.latency_us is not None:
         facts.append(f"{check.latency_us:.0f} us at {size_text(check.sizes[0].bytes)}")
-    largest = check.sizes[-1]
-    facts.append(f"{largest.busbw_gb_per_sec:.2f} GB/s on the bus at {size_text(largest.bytes)}")
+    for size in check.sizes[-1:]:
+        facts.append(f"{size.busbw_gb_per_sec:.2f} GB/s on the bus at {size_text(size.bytes)}")
     what = "TP all-reduce" if check.source == "server" else "All-reduce"
     lines = [f"{what} check: {check.status} ({', '.join(facts)}). {check.reason}"]
     return "\n".join(lines + [f"  - {cause}" for cause in check.likely_causes])

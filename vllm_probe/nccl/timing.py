@@ -8,3 +8,5 @@ class Timing(NamedTuple):
     seconds: float
     # None where the sums were not checked.
     sums_correct: bool | None
+    # As another tool printed it, so that both show the same figure.
+    busbw_gb_per_sec: float | None = None

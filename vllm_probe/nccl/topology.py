@@ -25,6 +25,7 @@ class Seat:
     # Active NVLinks: how many end at a switch, and how many at each other GPU, by its bus.
     switch_links: int = 0
     peer_links: dict[str, int] = field(default_factory=dict)
+    nvlinks_down: int = 0
     # The most that the card and its slot allow; an idle link slows down to save power.
     pcie_generation: int | None = None
     pcie_max_width: int | None = None
@@ -44,7 +45,9 @@ def find_seat(device: Any) -> Seat:
     seat.pcie_max_width = ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
     seat.pcie_width = ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
     for link in range(_MAX_NVLINKS):
-        if not ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+        active = ask(pynvml.nvmlDeviceGetNvLinkState, handle, link)
+        if not active:
+            seat.nvlinks_down += active is not None
             continue
         remote = _bus(ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link))
         kind = ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)

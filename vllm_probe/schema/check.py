@@ -32,14 +32,14 @@ class Check(Saved):
     status: Status
     # Why it has that status, in a sentence.
     reason: str
-    # What to look at, unless it is OK or UNKNOWN.
+    # What to look at: the usual causes of a poor grade, and any fault that NVML shows.
     likely_causes: list[str] = []  # noqa: RUF012
     world_size: int
     gpu: str | None = None
     link: Literal["nvlink", "pcie"] | None = None
     # Of the smallest message, if it is as small as a decode step's.
     latency_us: float | None = None
-    # Smallest first.
+    # Smallest first. Empty if the all-reduce failed or hung.
     sizes: list[Size]
     ranks: list[Rank] = []  # noqa: RUF012
     # The rest is known only in a server.

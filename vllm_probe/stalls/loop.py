@@ -232,7 +232,9 @@ class LoopMonitor(Monitor):
 def _without_base(stack: stacks.Stack, base: stacks.Stack) -> stacks.Stack:
     """The callback's own frames; none if the loop was waiting for something to do."""
     shared = 0
-    while stack[shared : shared + 1] == base[shared : shared + 1] != ():
+    for frame, runner in zip(stack, base, strict=False):
+        if (frame.file, frame.function) != (runner.file, runner.function):
+            break
         shared += 1
     own = stack[shared:]
     if own and own[-1].file.endswith("selectors.py") and all(map(stacks.in_standard_library, own)):

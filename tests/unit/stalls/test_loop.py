@@ -1,0 +1,209 @@
+"""The loop monitor on real loops. Other jobs can only lengthen a hold, so bounds are from below."""
+
+import asyncio
+import ctypes
+import gc
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+import uvloop
+
+from vllm_probe.stalls.collector import GcMonitor
+from vllm_probe.stalls.loop import LoopMonitor
+
+SOURCE = Path(__file__).read_text().splitlines()
+
+
+def place(mark):
+    (number,) = [n for n, line in enumerate(SOURCE, 1) if line.endswith(f"# {mark}")]
+    return f"{__file__}:{number}"
+
+
+@pytest.fixture(params=[uvloop.new_event_loop, asyncio.new_event_loop], ids=["uvloop", "asyncio"])
+def loop(request):
+    loop = request.param()
+    yield loop
+    loop.close()
+
+
+def watch(loop, *bodies, between=lambda: None):
+    """The loop's and the collector's pauses while the bodies run, one after the other."""
+    collector = GcMonitor(0.1)
+    monitor = LoopMonitor(0.1, collector)
+    gc.disable()
+    collector.install()
+    try:
+        loop.call_soon(monitor.start, loop)
+        for body in bodies:
+            loop.run_until_complete(asyncio.sleep(0.05))
+            loop.run_until_complete(body())
+            loop.run_until_complete(asyncio.sleep(0.2))
+            between()
+    finally:
+        monitor.stop()
+        collector.remove()
+        gc.enable()
+    assert monitor.error is None
+    assert not loop.get_debug()
+    return monitor.take(), collector.take()
+
+
+def slow_collection(seconds):
+    class Garbage:
+        def __del__(self):
+            ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    gc.collect(0)
+
+
+def test_a_hold_names_the_line_that_blocked_and_not_the_next_await(loop):
+    async def middleware(prompt="USER PROMPT"):
+        time.sleep(0.3)  # sleeps
+        await asyncio.sleep(0)
+
+    began = time.time()
+    (pause,), _ = watch(loop, middleware)
+    assert (pause.kind, pause.where) == ("event_loop", place("sleeps"))
+    assert pause.coroutine.endswith("middleware")
+    assert pause.seconds >= 0.275
+    assert began < pause.time_unix_us / 1e6 < time.time() - 0.4
+    assert "USER PROMPT" not in repr(pause)
+
+
+def test_a_block_in_the_standard_library_or_with_the_gil_names_its_caller(loop):
+    def helper():
+        threading.Event().wait(0.25)  # waits
+
+    async def in_library():
+        helper()
+
+    async def with_gil():
+        ctypes.PyDLL(None).usleep(250_000)  # keeps the GIL
+
+    (first, second), _ = watch(loop, in_library, with_gil)
+    assert (first.where, second.where) == (place("waits"), place("keeps the GIL"))
+    assert first.coroutine.endswith("in_library")
+    assert "threading.py" in first.stack[-1]
+
+
+def test_two_callbacks_back_to_back_are_two_holds(loop):
+    def first():
+        time.sleep(0.3)  # first
+
+    def second():
+        time.sleep(0.3)  # second
+
+    async def both():
+        loop.call_soon(first)
+        loop.call_soon(second)
+
+    pauses, _ = watch(loop, both)
+    assert [pause.where for pause in pauses] == [place("first"), place("second")]
+    assert min(pause.seconds for pause in pauses) > 0.15
+
+
+def test_a_long_pass_is_reported_once_and_as_gc(loop):
+    async def collects():
+        slow_collection(0.3)
+
+    holds, passes = watch(loop, collects)
+    assert holds == []
+    assert [(pause.coroutine, pause.where) for pause in passes] == [("garbage collection", "gen=0")]
+
+
+def test_short_passes_that_add_up_belong_to_gc(loop):
+    async def collects():
+        for _ in range(6):
+            slow_collection(0.04)
+
+    (hold,), passes = watch(loop, collects)
+    assert (hold.coroutine, hold.where, passes) == ("garbage collection", "gen=0", [])
+
+
+def test_a_hold_does_not_include_a_pass_that_is_reported_itself(loop):
+    elapsed = []
+
+    async def both():
+        start = time.monotonic()
+        slow_collection(0.4)
+        time.sleep(0.25)  # after the pass
+        elapsed.append(time.monotonic() - start)
+
+    (hold,), (collection,) = watch(loop, both)
+    assert hold.where == place("after the pass")
+    assert hold.seconds + collection.seconds == pytest.approx(elapsed[0], abs=0.09)
+
+
+def test_a_thread_that_keeps_the_gil_is_not_blamed_on_the_loop(loop):
+    async def waits_for_thread():
+        start = time.perf_counter()
+        sum(range(1_000_000))
+        count = int(0.3 / (time.perf_counter() - start) * 1e6)
+        await loop.run_in_executor(None, sum, range(count))
+
+    pauses, _ = watch(loop, waits_for_thread)
+    assert max(pauses, key=lambda pause: pause.seconds).coroutine == "another thread"
+
+
+def test_an_idle_or_stopped_loop_is_not_held(loop):
+    def idle():
+        return asyncio.sleep(0.01)
+
+    assert watch(loop, idle, idle, between=lambda: time.sleep(0.25)) == ([], [])
+
+
+def test_the_monitor_keeps_neither_the_loop_nor_a_thread():
+    loop = uvloop.new_event_loop()
+    monitor = LoopMonitor(0.1, GcMonitor(0.1))
+    before = set(threading.enumerate())
+    loop.call_soon(monitor.start, loop)
+    loop.run_until_complete(asyncio.sleep(0.05))
+    (sampler,) = set(threading.enumerate()) - before
+    loop.close()
+    reference = weakref.ref(loop)
+    del loop
+    sampler.join(10)
+    gc.collect()
+    assert (reference(), sampler.is_alive(), monitor.error) == (None, False, None)
+
+
+BUSY_SERVER = """
+import asyncio, json, sys, time, uvloop
+from vllm_probe.stalls.collector import GcMonitor
+from vllm_probe.stalls.loop import LoopMonitor
+
+async def main():
+    monitor = LoopMonitor(0.2, GcMonitor(0.2))
+    monitor.start(asyncio.get_running_loop())
+    print(flush=True)
+    done = asyncio.ensure_future(asyncio.to_thread(sys.stdin.read))
+    while not done.done():
+        time.sleep(0.005)
+        await asyncio.sleep(0)
+    print(json.dumps([pause.where for pause in monitor.take()]))
+
+uvloop.run(main())
+"""
+
+
+def test_a_suspended_process_blames_no_code_and_exits_without_stop():
+    with subprocess.Popen(
+        [sys.executable, "-c", BUSY_SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
+        server.stdout.readline()
+        time.sleep(0.1)
+        server.send_signal(signal.SIGSTOP)
+        time.sleep(0.8)
+        server.send_signal(signal.SIGCONT)
+        time.sleep(0.4)
+        assert json.loads(server.communicate(timeout=30)[0]) == []

@@ -1,0 +1,80 @@
+"""Fetches pods' logs through kubectl, so its configuration and credentials apply as they are."""
+
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from vllm_probe.analysis.inputs import InputError
+
+_DURATION = re.compile(r"(?:\d+(?:\.\d+)?[hms])+")
+_TIMEOUT_S = 300
+
+
+def pod_logs(
+    selector: str, since: str | None, namespace: str | None, notes: list[str]
+) -> Iterator[Path]:
+    """A file for each run of each container, valid until the next is asked for.
+
+    They stay apart so that a pass in one cannot explain a hold in another.
+    """
+    if not selector.strip():
+        raise InputError("--pods needs a label selector, such as app=vllm.")
+    scope = [f"--namespace={namespace}"] if namespace else []
+    period = []
+    if since is not None:
+        period = [f"--since={since}" if _DURATION.fullmatch(since) else f"--since-time={since}"]
+    listing = _kubectl(["get", "pods", f"--selector={selector}", "--output=json", *scope])
+    pods = json.loads(listing)["items"]
+    if not pods:
+        raise InputError(f"No pod matches {selector!r}. Check the selector and --namespace.")
+    fetched = 0
+    for pod in pods:
+        name = pod["metadata"]["name"]
+        statuses = {s["name"]: s for s in pod.get("status", {}).get("containerStatuses", [])}
+        for container in (each["name"] for each in pod["spec"]["containers"]):
+            status = statuses.get(container, {})
+            waiting = "waiting" in status.get("state", {})
+            restarted = status.get("restartCount", 0) > 0
+            if pod.get("status", {}).get("phase") == "Pending" or (waiting and not restarted):
+                notes.append(f"{name}/{container} has not started, and has no log.")
+                continue
+            # While a container waits to restart, its log is already the previous run's.
+            for previous in (True, False) if restarted and not waiting else (False,):
+                command = ["logs", f"pod/{name}", f"--container={container}", "--timestamps"]
+                command += [*scope, *period, *(["--previous"] if previous else [])]
+                with tempfile.NamedTemporaryFile(prefix="vllm-probe-", suffix=".log") as file:
+                    try:
+                        _kubectl(command, file)
+                    except InputError as error:
+                        if not previous:
+                            raise
+                        notes.append(f"{name}/{container} restarted; its earlier log is gone.")
+                        notes.append(str(error))
+                        continue
+                    fetched += 1
+                    yield Path(file.name)
+    if not fetched:
+        raise InputError(f"No pod of {selector!r} has started, so there is no log to read.")
+
+
+def _kubectl(arguments: list[str], output: IO[bytes] | None = None) -> bytes:
+    try:
+        done = subprocess.run(
+            ["kubectl", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            timeout=_TIMEOUT_S,
+        )
+    except OSError as error:
+        raise InputError(f"--pods needs kubectl on PATH: {error.strerror}.") from None
+    except subprocess.TimeoutExpired:
+        raise InputError(f"kubectl {arguments[0]} took over {_TIMEOUT_S} s.") from None
+    if done.returncode:
+        message = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise InputError(f"kubectl {' '.join(arguments[:2])} failed: {message}")
+    return done.stdout

@@ -1,0 +1,164 @@
+"""Grades the saved output of nccl-tests' all_reduce_perf."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm_probe.nccl.fabric import ONE_RANK, SEVERAL_HOSTS, Fabric, Link, named_fabric
+from vllm_probe.nccl.grade import grade
+from vllm_probe.nccl.reference import FULL_NODE
+from vllm_probe.nccl.timing import Timing
+from vllm_probe.schema.check import Check, Rank
+
+# What mpirun --tag-output and srun --label put before each piece of a line.
+_LAUNCHER_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|^\s*\d+: |\[\d+\](?=[ #])")
+_RANK = re.compile(
+    r"Rank +(\d{1,6}) (?: *Group +\d+ )? *Pid +\d+ on +(\S+) device +\d+ \[\S+\] (.*)"
+)
+_ROW = re.compile(r" *\d{1,15}\s+\d+\s+[a-z]\w*(?:\s|$)")
+_COLLECTIVE = re.compile(r"Collective test starting: (\w+)")
+_FAILED = re.compile(r"Out of bounds values *: *[1-9]")
+_FIGURES = ["time", "algbw", "busbw", "#wrong"]
+_NOT_ALL_REDUCE = "this is the output of another collective. Run all_reduce_perf."
+# Bandwidths are printed with two decimals, which is too coarse below this.
+_PRECISE_GB_PER_SEC = 0.5
+
+
+class _Row(NamedTuple):
+    size_bytes: int
+    time_us: float
+    algbw: float
+    busbw: float
+    # The count of wrong elements, or None where they were not counted.
+    wrong: float | None
+    # What old versions print instead: the largest error, which need not be zero.
+    error: float
+
+
+@dataclass
+class Output:
+    rows: list[_Row] = field(default_factory=list)
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    failed: bool = False
+    # The numbers of lines that began as a row and could not be read.
+    skipped: list[int] = field(default_factory=list)
+
+
+def parse(lines: Iterable[tuple[int, str]]) -> Output:
+    """Takes numbered lines. Raises ValueError for anything but one all-reduce run."""
+    output = Output()
+    columns: list[str] | None = None
+    for number, line in lines:
+        line = _LAUNCHER_TAG.sub("", line[:1000])
+        words = line.lstrip("# ").split()
+        if words[:2] == ["size", "count"] and "busbw" in words:
+            if output.rows:
+                raise ValueError(f"a second run begins on line {number}. Give one at a time.")
+            columns = ["time" if word == "cputime" else word for word in words]
+        elif rank := _RANK.search(line):
+            output.ranks[int(rank[1])] = Rank(host=rank[2], gpu=rank[3].strip())
+        elif (name := _COLLECTIVE.search(line)) and not name[1].startswith("all_reduce"):
+            raise ValueError(_NOT_ALL_REDUCE)
+        elif _FAILED.search(line):
+            output.failed = True
+        elif _ROW.match(line):
+            # Only all_reduce_perf's rows have both an operator and no root.
+            if words[3:4] == ["none"] or (
+                columns and "root" in columns and words[4:5] and words[4].isdigit()
+            ):
+                raise ValueError(_NOT_ALL_REDUCE)
+            row = _row(words, columns or _usual_columns(words))
+            if row is None:
+                output.skipped.append(number)
+            elif row.size_bytes:
+                output.rows.append(row)
+    if not output.rows and output.skipped:
+        raise ValueError(
+            f"line {output.skipped[0]} begins as a row of all_reduce_perf, but neither it nor "
+            "any other is whole. Save the output unchanged, with NCCL_DEBUG unset."
+        )
+    if not output.rows:
+        raise ValueError("it holds no row of all_reduce_perf's table.")
+    return output
+
+
+def grade_output(output: Output, gpu: str | None, link: Link) -> Check:
+    """Without `gpu`, the output's own list of devices names it."""
+    ranks = [rank for _, rank in sorted(output.ranks.items())]
+    world_size = _world_size(output)
+    gpu = gpu or (ranks[0].gpu if ranks else None)
+    if not gpu:
+        raise ValueError("it does not name the GPU. Give --gpu, such as --gpu h100.")
+    if world_size == 1:
+        fabric = Fabric(gpu, link, unknown=ONE_RANK)
+    elif len({rank.host for rank in ranks}) > 1:
+        fabric = Fabric(gpu, link, unknown=SEVERAL_HOSTS)
+    elif world_size > FULL_NODE and not ranks:
+        fabric = Fabric(gpu, link, unknown="More than eight ranks ran, on hosts not listed.")
+    else:
+        fabric = named_fabric(gpu, link, world_size)
+    return grade(fabric, _timings(output), world_size=world_size, source="nccl-tests", ranks=ranks)
+
+
+def _usual_columns(words: list[str]) -> list[str]:
+    """For rows pasted without their header."""
+    root = ["root"] if words[4:5] == ["-1"] else []
+    return ["size", "count", "type", "redop", *root, *_FIGURES, *_FIGURES]
+
+
+def _row(words: list[str], columns: list[str]) -> _Row | None:
+    # A timestamp is the last column, and holds a space.
+    if len(words) < len(columns) or (len(words) > len(columns) and columns[-1] != "timestamp"):
+        return None
+    figures: dict[str, list[float]] = {name: [] for name in (*_FIGURES, "error")}
+    try:
+        for name, word in zip(columns, words, strict=False):
+            if name in figures and word != "N/A":
+                figures[name].append(float(word))
+        # Out of place comes first, and is what vLLM does.
+        time_us, algbw, busbw = (figures[name][0] for name in _FIGURES[:3])
+    except (ValueError, IndexError):
+        return None
+    if not (1e-6 < time_us < 1e12 and 0 <= algbw < 1e12 and 0 <= busbw < 1e12):
+        return None
+    # Without a header, only its fraction tells an old version's error from a count.
+    wrong = [count for count in figures["#wrong"] if count.is_integer()]
+    error = max(figures["error"] + figures["#wrong"], default=0)
+    return _Row(int(words[0]), time_us, algbw, busbw, max(wrong, default=None), error)
+
+
+def _world_size(output: Output) -> int:
+    """busbw / algbw is 2(n-1)/n for an all-reduce, so the table itself tells n."""
+    fastest = max(output.rows, key=lambda row: row.algbw)
+    listed = len(output.ranks)
+    if fastest.algbw < _PRECISE_GB_PER_SEC:
+        if not listed:
+            raise ValueError("it does not say how many ranks ran. Keep its `# Rank` lines.")
+        return listed
+    factor = fastest.busbw / fastest.algbw
+    if factor == 0:
+        return 1
+    if factor < 0.97 or (factor < 1.1 and listed > 2):
+        raise ValueError(_NOT_ALL_REDUCE)
+    implied = round(2 / max(2 - factor, 0.001))
+    return listed if math.isclose(listed, implied, rel_tol=0.25) else max(listed, implied)
+
+
+def _timings(output: Output) -> list[Timing]:
+    """A size that was run several times gives its median."""
+    suspect = max(output.rows, key=lambda row: (row.error, row.size_bytes))
+    by_size: dict[int, list[_Row]] = {}
+    for row in output.rows:
+        by_size.setdefault(row.size_bytes, []).append(row)
+    timings = []
+    for rows in by_size.values():
+        counts = [row.wrong for row in rows if row.wrong is not None]
+        correct = not any(counts) if counts else None
+        if output.failed and suspect in rows:
+            correct = False
+        row = sorted(rows)[len(rows) // 2]
+        busbw = row.busbw if row.busbw >= _PRECISE_GB_PER_SEC else None
+        timings.append(Timing(row.size_bytes, row.time_us / 1e6, correct, busbw))
+    return timings
