@@ -1,0 +1,168 @@
+# Prometheus alert rules. docs/kubernetes.md says what each one means.
+#
+# A counter of faults has no series until its first increment, which increase() cannot see, and a
+# crashed server takes its series with it. So those rules also fire on a series that is new.
+groups:
+  - name: vllm-probe
+    rules:
+      - alert: VllmForwardStuck
+        expr: vllm_probe_forward_in_flight_seconds > 60
+        labels:
+          severity: critical
+        annotations:
+          summary: "A forward on {{ $labels.instance }}, TP rank {{ $labels.tp_rank }}, is stuck."
+          description: "Run `vllm-probe explain` on the server's BI100_PROFILE_DIR."
+
+      - alert: VllmCrash
+        expr: |
+          increase(vllm_probe_crashes_total[15m]) > 0
+          or (
+            max_over_time(vllm_probe_crashes_total[15m]) > 0
+            unless last_over_time(vllm_probe_crashes_total[5m] offset 15m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} had a failure of kind {{ $labels.kind }}."
+          description: "Run `vllm-probe explain` on the server's BI100_PROFILE_DIR."
+
+      # A server that dies between two scrapes never shows its crash counter.
+      - alert: VllmServerGone
+        expr: |
+          up == 0
+          and on (job, instance) last_over_time(vllm_probe_forward_in_flight_seconds[15m])
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} was serving and has stopped answering."
+          description: "Run `vllm-probe explain` on the server's BI100_PROFILE_DIR."
+
+      # Collectives make all ranks finish together: the late one is the one that waits least.
+      - record: vllm_probe:all_reduce_seconds:mean10m
+        expr: |
+          sum without (phase, region) (
+            rate(vllm_probe_region_seconds_total{region="tp.all_reduce"}[10m])
+          ) / (
+            sum without (phase, region) (
+              rate(vllm_probe_region_forwards_total{region="tp.all_reduce"}[10m])
+            ) > 0
+          )
+
+      - record: vllm_probe:forward_seconds:mean10m
+        expr: |
+          sum without (phase, size) (
+            rate(vllm_probe_forward_seconds_sum{phase=~"prefill|decode|mixed"}[10m])
+          ) / (
+            sum without (phase, size) (
+              rate(vllm_probe_forward_seconds_count{phase=~"prefill|decode|mixed"}[10m])
+            ) > 0
+          )
+
+      - alert: VllmLateRank
+        expr: |
+          (
+            (
+              quantile without (tp_rank) (0.75, vllm_probe:all_reduce_seconds:mean10m)
+              - ignoring (tp_rank) group_right () vllm_probe:all_reduce_seconds:mean10m
+            ) / vllm_probe:forward_seconds:mean10m > 0.1
+          ) and (
+            vllm_probe:all_reduce_seconds:mean10m
+            < ignoring (tp_rank) group_left ()
+            0.5 * quantile without (tp_rank) (0.75, vllm_probe:all_reduce_seconds:mean10m)
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The other ranks of {{ $labels.instance }} wait for TP rank {{ $labels.tp_rank }}."
+          description: "`vllm-probe summary` names the region in which it loses the time."
+
+      # A busy GPU is often at its power cap, so that counts only if it is slower than its peers.
+      - alert: VllmGpuThrottled
+        expr: |
+          avg_over_time(vllm_probe_gpu_throttled{reason!="power_cap"}[5m]) > 0.5
+          or (
+            avg_over_time(vllm_probe_gpu_throttled{reason="power_cap"}[5m]) > 0.5
+            and ignoring (reason) (
+              avg_over_time(vllm_probe_gpu_clock_hertz[5m])
+              < ignoring (tp_rank, uuid) group_left ()
+              0.8 * max without (tp_rank, uuid) (avg_over_time(vllm_probe_gpu_clock_hertz[5m]))
+            )
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.uuid }} on {{ $labels.instance }} is throttled: {{ $labels.reason }}."
+          description: "Check its cooling and power with `nvidia-smi -q -d PERFORMANCE`."
+
+      - alert: VllmGpuEccErrors
+        expr: vllm_probe_gpu_ecc_errors_total{kind="uncorrected"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.uuid }} on {{ $labels.instance }} has uncorrected ECC errors."
+          description: "Drain the node, and look at `nvidia-smi -q -d ECC`."
+
+      - alert: VllmPoorAllReduce
+        expr: max without (tp_rank) (vllm_probe_all_reduce_status{status="MAJOR"}) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "The start-up all-reduce check on {{ $labels.instance }} was graded MAJOR."
+          description: "The server's log and all-reduce-*.json give the likely causes."
+
+      - alert: VllmEventLoopStalls
+        expr: |
+          increase(vllm_probe_stall_seconds_total{kind="event_loop"}[5m]) > 3
+          or (
+            vllm_probe_stall_seconds_total{kind="event_loop"} > 3
+            unless last_over_time(vllm_probe_stall_seconds_total[5m] offset 5m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "The event loop of {{ $labels.instance }} was held for over 3 s in 5 minutes."
+          description: "`vllm-probe stalls` names the lines that held it."
+
+      - alert: VllmGcPauses
+        expr: |
+          increase(vllm_probe_stall_seconds_total{kind="gc"}[5m]) > 3
+          or (
+            vllm_probe_stall_seconds_total{kind="gc"} > 3
+            unless last_over_time(vllm_probe_stall_seconds_total[5m] offset 5m)
+          )
+        # Longer than a series counts as new, so that start-up's collections do not fire it.
+        for: 6m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Garbage collection keeps pausing the {{ $labels.role }} of {{ $labels.instance }}."
+          description: "`vllm-probe stalls` lists the pauses."
+
+      - alert: VllmProbeDroppingData
+        expr: |
+          increase(vllm_probe_dropped_total[15m]) > 0
+          or (
+            vllm_probe_dropped_total > 0
+            unless last_over_time(vllm_probe_dropped_total[5m] offset 15m)
+          )
+        labels:
+          severity: info
+        annotations:
+          summary: "The probe on {{ $labels.instance }} is dropping {{ $labels.what }}."
+          description: "Serving is not affected. Look for a full disk or a blocked log."
+
+      - alert: VllmProbeFault
+        expr: |
+          increase(vllm_probe_errors_total[15m]) > 0
+          or (
+            vllm_probe_errors_total > 0
+            unless last_over_time(vllm_probe_errors_total[5m] offset 15m)
+          )
+        labels:
+          severity: info
+        annotations:
+          summary: "The probe on {{ $labels.instance }} had a fault in {{ $labels.feature }}."
+          description: "Serving is not affected. The server's log has the traceback."

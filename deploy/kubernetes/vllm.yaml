@@ -1,0 +1,103 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: vllm
+spec:
+  serviceName: vllm
+  replicas: 1
+  selector:
+    matchLabels:
+      app: vllm
+  template:
+    metadata:
+      labels:
+        app: vllm
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8000"
+    spec:
+      # A Service named vllm would otherwise set VLLM_PORT, which vLLM takes for its own setting.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        # Otherwise every mount makes the crash bundles, which are mode 0600, group-readable.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: server
+          image: vllm-with-probe
+          command: [vllm, serve]
+          args: [HuggingFaceTB/SmolLM2-135M-Instruct, --port=8000]
+          workingDir: /home/vllm
+          env:
+            - name: BI100_PROFILE
+              value: "1"
+            - name: BI100_PROFILE_DIR
+              value: /var/lib/vllm-probe
+            - name: BI100_PROFILE_MAX_MB
+              value: "1024"
+            # The files and the metrics get every forward; the pod's log needs none.
+            - name: BI100_PROFILE_LOG_EVERY
+              value: "0"
+            # The model and compile caches go under HOME.
+            - name: HOME
+              value: /home/vllm
+            # The user is not in /etc/passwd, and torch asks for its name.
+            - name: USER
+              value: vllm
+          ports:
+            - name: http
+              containerPort: 8000
+          resources:
+            limits:
+              nvidia.com/gpu: 1
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+          # Slower than BI100_PROFILE_HANG_SECONDS, so that the hang bundle is written first.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 6
+          volumeMounts:
+            - {name: probe, mountPath: /var/lib/vllm-probe}
+            - {name: home, mountPath: /home/vllm}
+            - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: home, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+  # A claim for each replica. It outlives the container and the pod, and so do the crash bundles.
+  volumeClaimTemplates:
+    - metadata:
+        name: probe
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            storage: 2Gi
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm
+spec:
+  selector:
+    app: vllm
+  ports:
+    - {name: http, port: 8000, targetPort: http}

@@ -1,0 +1,231 @@
+"""deploy/, through the real promtool and kubectl."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from vllm_probe.sinks.catalogue import METRICS, PREFIX, PROCESS_LABELS
+
+DEPLOY = Path(__file__).parents[3] / "deploy"
+ALERTS = DEPLOY / "alerts.yaml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+QUERIES = {
+    (panel["title"], target["refId"]): re.sub(
+        r"\$\w+", ".*", target["expr"].replace("$__rate_interval", "5m")
+    )
+    for panel in json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
+    for target in panel.get("targets", [])
+}
+
+
+def promtool(*arguments):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def selector(**labels):
+    return "{" + ",".join(f'{name}="{value}"' for name, value in labels.items()) + "}"
+
+
+def series(name, values, rank=0, **labels):
+    """One sample a minute, with exactly the labels that the probe exports."""
+    assert set(labels) == set(METRICS[re.sub("_(sum|count)$", "", name)].labels)
+    process = dict(zip(PROCESS_LABELS, ("m", rank, 0, 0), strict=True))
+    labels = selector(job="vllm", instance="a:8000", **process, **labels)
+    return {"series": PREFIX + name + labels, "values": values}
+
+
+def evaluate(tmp_path, inputs, checks):
+    """Each check is a minute, a query, and the value expected for each set of labels."""
+    cases = [
+        {
+            "expr": query,
+            "eval_time": f"{minute}m",
+            "exp_samples": [{"labels": labels, "value": v} for labels, v in expected.items()],
+        }
+        for minute, query, expected in checks
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": cases}
+    path = tmp_path / "test.yaml"
+    path.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    promtool("test", "rules", path)
+
+
+def ranks_waiting(*waits_s):
+    """Ranks with 600 forwards of 50 ms a minute, five of which time the all-reduce."""
+    region = {"phase": "decode", "region": "tp.all_reduce"}
+    shape = {"phase": "decode", "size": "1-8"}
+    return [
+        each
+        for rank, wait_s in enumerate(waits_s)
+        for each in (
+            series("region_seconds_total", f"0+{5 * wait_s}x40", rank, **region),
+            series("region_forwards_total", "0+5x40", rank, **region),
+            series("forward_seconds_sum", "0+30x40", rank, **shape),
+            series("forward_seconds_count", "0+600x40", rank, **shape),
+        )
+    ]
+
+
+def power_capped(*clocks):
+    return [
+        each
+        for rank, clock in enumerate(clocks)
+        for each in (
+            series("gpu_throttled", "1x40", rank, uuid=f"GPU-{rank}", reason="power_cap"),
+            series("gpu_clock_hertz", f"{clock}x40", rank, uuid=f"GPU-{rank}"),
+        )
+    ]
+
+
+def stalled(kind, values):
+    return [series("stall_seconds_total", values, role="api_server", kind=kind)]
+
+
+def down(instance):
+    return {"series": "up" + selector(job="vllm", instance=instance), "values": "1x9 0x30"}
+
+
+# The alert, its input, and the TP ranks for which it fires at certain minutes.
+SCENARIOS = {
+    "stuck": (
+        "VllmForwardStuck",
+        [series("forward_in_flight_seconds", "0 59 119 0", 1)],
+        {1: [], 2: [1], 3: []},
+    ),
+    "a crash that is scraped once": (
+        "VllmCrash",
+        [series("crashes_total", "_x20 1 stale", 1, kind="oom")],
+        {19: [], 20: [1], 30: [1], 40: []},
+    ),
+    "a second failure in one process": (
+        "VllmCrash",
+        [series("crashes_total", "1x29 2x10", kind="nan")],
+        {25: [], 31: [0]},
+    ),
+    "a missed scrape is no new failure": (
+        "VllmCrash",
+        [series("crashes_total", "1x19 stale 1x20", kind="nan")],
+        {35: []},
+    ),
+    "gone": (
+        "VllmServerGone",
+        [series("forward_in_flight_seconds", "0x9 stale"), down("a:8000"), down("other:80")],
+        {10: [], 12: [""]},
+    ),
+    "late of two": ("VllmLateRank", ranks_waiting(0.02, 0.002), {5: [], 30: [1]}),
+    "late of four": ("VllmLateRank", ranks_waiting(0.002, 0.011, 0.012, 0.01), {30: [0]}),
+    "even waits": ("VllmLateRank", ranks_waiting(0.02, 0.018), {30: []}),
+    "uneven waits that cost little": ("VllmLateRank", ranks_waiting(0.002, 0.0002), {30: []}),
+    "hot": (
+        "VllmGpuThrottled",
+        [series("gpu_throttled", "0 1 0x7 1x30", uuid="GPU-0", reason="hw_thermal")],
+        {9: [], 25: [0]},
+    ),
+    "all at the power cap": ("VllmGpuThrottled", power_capped(1700, 1650), {25: []}),
+    "one far under its peers": ("VllmGpuThrottled", power_capped(1700, 1200), {25: [1]}),
+    "ecc": (
+        "VllmGpuEccErrors",
+        [
+            series("gpu_ecc_errors_total", "9 9", 0, uuid="GPU-0", kind="corrected"),
+            series("gpu_ecc_errors_total", "0 1", 1, uuid="GPU-1", kind="uncorrected"),
+        ],
+        {0: [], 1: [1]},
+    ),
+    "major": (
+        "VllmPoorAllReduce",
+        [series("all_reduce_status", "1", rank, status="MAJOR") for rank in (0, 1)],
+        {0: [""]},
+    ),
+    "unknown": ("VllmPoorAllReduce", [series("all_reduce_status", "1", status="UNKNOWN")], {0: []}),
+    "a first long hold": (
+        "VllmEventLoopStalls",
+        stalled("event_loop", "_x10 4x20"),
+        {9: [], 11: [0], 20: []},
+    ),
+    "holds that add up": (
+        "VllmEventLoopStalls",
+        stalled("event_loop", "0.2+0.2x19 5+1x10"),
+        {19: [], 28: [0]},
+    ),
+    "gc at start-up": ("VllmGcPauses", stalled("gc", "8x30"), dict.fromkeys(range(12), ())),
+    "gc all the time": ("VllmGcPauses", stalled("gc", "1+1x30"), {20: [0]}),
+    "dropping": (
+        "VllmProbeDroppingData",
+        [series("dropped_total", "_x5 7x24 9x5", what="records")],
+        {4: [], 6: [0], 25: [], 31: [0]},
+    ),
+    "fault": (
+        "VllmProbeFault",
+        [series("errors_total", "_x5 1x30", feature="gpu")],
+        {4: [], 6: [0], 25: []},
+    ),
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_alerts(scenario, tmp_path):
+    alert, inputs, expected = SCENARIOS[scenario]
+    query = f'count by (tp_rank) (ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    checks = [
+        (minute, query, {"{}" if rank == "" else selector(tp_rank=rank): 1 for rank in ranks})
+        for minute, ranks in expected.items()
+    ]
+    evaluate(tmp_path, inputs, checks)
+
+
+def test_the_rules_are_valid_and_each_alert_is_seen_to_fire():
+    promtool("check", "rules", ALERTS)
+    fired = {alert for alert, _, expected in SCENARIOS.values() if any(expected.values())}
+    assert fired == {rule["alert"] for rule in RULES if "alert" in rule}
+
+
+def test_queries_use_only_exported_metrics_and_their_labels():
+    for query in [*QUERIES.values(), *(rule["expr"] for rule in RULES)]:
+        for name, matchers in re.findall(rf"{PREFIX}(\w+)(\{{.*?\}})?", query):
+            metric = METRICS[re.sub("_(sum|count|bucket)$", "", name)]
+            labels = set(re.findall(r"(\w+)[=!]", matchers))
+            assert labels <= {"instance", *PROCESS_LABELS, *metric.labels}, query
+
+
+def test_every_dashboard_query_runs_and_gives_nothing_without_data(tmp_path):
+    evaluate(tmp_path, [], [(1, query, {}) for query in QUERIES.values()])
+
+
+def test_the_dashboard_neither_sums_ranks_nor_dilutes_sampled_regions(tmp_path):
+    inputs = ranks_waiting(0.25, 0.25)
+    for rank in (0, 1):
+        inputs.append(series("tokens_total", "0+600x40", rank, phase="decode"))
+        inputs.append(series("all_reduce_status", "1x40", rank, status="OK"))
+        inputs.append(series("all_reduce_bus_bytes_per_second", "5x40", rank))
+    group = selector(instance="a:8000", dp_rank=0, pp_rank=0, status="OK")
+    expected = {
+        "Tokens per second": {selector(phase="decode"): 10},
+        "Decode forward by region": {selector(region="tp.all_reduce"): 0.25},
+        "Mean forward time by batch size": {selector(phase="decode", size="1-8"): 0.05},
+        "Start-up all-reduce bus bandwidth": {group: 5},
+    }
+    evaluate(tmp_path, inputs, [(20, QUERIES[title, "A"], v) for title, v in expected.items()])
+
+
+def test_the_kubernetes_example_is_confined_and_keeps_its_files(tmp_path):
+    built = subprocess.check_output(
+        ["kubectl", "kustomize", DEPLOY / "kubernetes"],
+        env=os.environ | {"HOME": str(tmp_path), "KUBECONFIG": os.devnull},
+    )
+    (workload,) = [each["spec"] for each in yaml.safe_load_all(built) if each["kind"] != "Service"]
+    pod = workload["template"]["spec"]
+    (container,) = pod["containers"]
+    assert pod["securityContext"]["runAsNonRoot"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    environ = {variable["name"]: variable["value"] for variable in container["env"]}
+    mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+    claims = {claim["metadata"]["name"] for claim in workload["volumeClaimTemplates"]}
+    assert mounts[environ["BI100_PROFILE_DIR"]] in claims
+    assert {environ["HOME"], "/tmp", "/dev/shm"} <= set(mounts)
+    assert set(mounts.values()) == claims | {volume["name"] for volume in pod["volumes"]}
