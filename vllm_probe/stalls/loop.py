@@ -20,9 +20,8 @@ from vllm_probe.stalls import stacks
 from vllm_probe.stalls.collector import GcMonitor
 from vllm_probe.stalls.pause import GARBAGE_COLLECTION, Monitor, Pause
 
-_MAX_STACKS = 200
+_MAX_SAMPLES = 200
 _OTHER_THREAD = stacks.Blame("another thread", "holding the GIL", [])
-_MANY_CALLBACKS = stacks.Blame("many short callbacks", "event loop", [])
 _NO_PYTHON = stacks.Blame("no Python code", "event loop", [])
 
 
@@ -41,6 +40,12 @@ class _Late(NamedTuple):
     base: stacks.Stack
 
 
+class _Sample(NamedTuple):
+    # Tells one long callback from many short ones that run the same code.
+    task_id: int
+    stack: stacks.Stack
+
+
 class _Usage(NamedTuple):
     """What the sampler reads each time it wakes."""
 
@@ -55,7 +60,7 @@ class _Evidence:
     """Where the time went while one beat was overdue, in nanoseconds."""
 
     def __init__(self) -> None:
-        self.samples: Counter[stacks.Stack] = Counter()
+        self.samples: Counter[_Sample] = Counter()
         self.other_thread_ns = 0
         # The process was suspended or the loop was stopped: no hold at all.
         self.excused_ns = 0
@@ -125,14 +130,14 @@ class LoopMonitor(Monitor):
                 return
             # The stack first: after a call that kept the GIL, this is the moment it returns.
             overdue = self._beat if time.monotonic_ns() > self._beat.due_ns else None
-            stack = stacks.sample(self._thread_id) if overdue else None
+            sample = self._sample() if overdue else None
             now = self._usage()
             for late in self._late.copy():
                 if late.beat is not overdue:
                     self._weigh(late.beat, None, before, now, sleep_ns)
             if overdue:
-                stack = stack if self._beat is overdue else None
-                self._weigh(overdue, stack, before, now, sleep_ns)
+                sample = sample if self._beat is overdue else None
+                self._weigh(overdue, sample, before, now, sleep_ns)
             before = now
             self._settle(now.now_ns)
 
@@ -140,6 +145,10 @@ class LoopMonitor(Monitor):
         """None once it is closed or gone."""
         loop = self._loop()
         return None if loop is None or loop.is_closed() else loop.is_running()
+
+    def _sample(self) -> _Sample:
+        stack, loop = stacks.sample(self._thread_id), self._loop()
+        return _Sample(id(loop and asyncio.current_task(loop)), stack)
 
     def _usage(self) -> _Usage:
         now_ns = time.monotonic_ns()
@@ -153,7 +162,7 @@ class LoopMonitor(Monitor):
         )
 
     def _weigh(
-        self, beat: _Beat, stack: stacks.Stack | None, before: _Usage, now: _Usage, asked_ns: int
+        self, beat: _Beat, sample: _Sample | None, before: _Usage, now: _Usage, asked_ns: int
     ) -> None:
         """Gives the time since the sampler last woke to what it sees now."""
         evidence = self._evidence.setdefault(beat, _Evidence())
@@ -170,10 +179,8 @@ class LoopMonitor(Monitor):
             evidence.excused_ns += span_ns
         elif starved and cpu_ns - gc_ns > overslept_ns // 4 and loop_cpu_ns < cpu_ns // 10:
             evidence.other_thread_ns += span_ns
-        elif stack is not None and (
-            stack in evidence.samples or len(evidence.samples) < _MAX_STACKS
-        ):
-            evidence.samples[stack] += span_ns
+        elif sample and (sample in evidence.samples or len(evidence.samples) < _MAX_SAMPLES):
+            evidence.samples[sample] += span_ns
 
     def _settle(self, weighed_until_ns: int) -> None:
         # Until a pass's closing callback has run, its generation is not known.
@@ -213,20 +220,24 @@ class LoopMonitor(Monitor):
         """Usually one. Callbacks that each held the loop, back to back, share the hold."""
         if evidence.other_thread_ns > sum(evidence.samples.values()):
             return [(_OTHER_THREAD, 1)]
-        callbacks: dict[tuple[str, str], Counter[stacks.Stack]] = {}
-        for stack, weight in evidence.samples.items():
+        callbacks: dict[tuple[int, str, str], Counter[stacks.Stack]] = {}
+        for (task_id, stack), weight in evidence.samples.items():
             if own := _without_base(stack, base):
-                callbacks.setdefault((own[0].file, own[0].function), Counter())[own] += weight
+                callback = task_id, own[0].file, own[0].function
+                callbacks.setdefault(callback, Counter())[own] += weight
         if not callbacks:
             return [(_NO_PYTHON, 1)]
-        total = sum(samples.total() for samples in callbacks.values())
+        together: Counter[stacks.Stack] = sum(callbacks.values(), Counter())
         shares = [
             (blame, samples.total())
             for samples in callbacks.values()
-            if samples.total() >= self._threshold_ns or 2 * samples.total() > total
+            if samples.total() >= self._threshold_ns or 2 * samples.total() > together.total()
             if (blame := stacks.blame(samples))
         ]
-        return shares or [(_MANY_CALLBACKS, 1)]
+        if shares:
+            return shares
+        common = stacks.blame(together) or _NO_PYTHON
+        return [(common._replace(coroutine="many short callbacks"), 1)]
 
 
 def _without_base(stack: stacks.Stack, base: stacks.Stack) -> stacks.Stack:

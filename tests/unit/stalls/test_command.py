@@ -170,7 +170,8 @@ def test_a_pass_elsewhere_explains_no_hold(lines):
     "layout", ["WARNING:asyncio:{}", "[warning  ] {} [asyncio]", 'level=warning msg="{}" app=x']
 )
 def test_a_services_own_log_format_does_not_matter(layout):
-    assert found(layout.format(hold(0.2))) == [("handle", "/app/a.py:1", 1, 0.2, 0.2)]
+    line = layout.format(hold(0.2))
+    assert found(line, line.replace(" ", "\xa0")) == [("handle", "/app/a.py:1", 2, 0.4, 0.2)]
 
 
 def test_bad_lines_cost_only_themselves():

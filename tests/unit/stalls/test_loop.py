@@ -112,6 +112,17 @@ def test_two_callbacks_back_to_back_are_two_holds(loop):
     assert min(pause.seconds for pause in pauses) > 0.15
 
 
+def test_an_overloaded_loop_is_not_called_one_long_hold(loop):
+    async def request():
+        time.sleep(0.003)  # briefly
+
+    async def burst():
+        await asyncio.gather(*(request() for _ in range(100)))
+
+    (pause,), _ = watch(loop, burst)
+    assert (pause.coroutine, pause.where) == ("many short callbacks", place("briefly"))
+
+
 def test_a_long_pass_is_reported_once_and_as_gc(loop):
     async def collects():
         slow_collection(0.3)
