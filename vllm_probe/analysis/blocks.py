@@ -14,7 +14,7 @@ from typing import Any
 from vllm_probe.analysis.inputs import STDIN, InputError
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
-_BLOCK_BYTES = 1024 * 1024
+_BLOCK_BYTES = 128 * 1024
 
 
 @dataclass

@@ -31,7 +31,7 @@ CREATE MACRO shape(tokens, requests, context_len, token_width, width) AS
 def _tidy(value: Any) -> Any:
     # Parallel sums differ in their last digits from run to run.
     if isinstance(value, float):
-        return round(value, 6) if math.isfinite(value) else None
+        return round(round(value, 9), 6) if math.isfinite(value) else None
     return value
 
 

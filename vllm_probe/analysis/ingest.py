@@ -1,15 +1,14 @@
-"""Parse and check records with DuckDB, a chunk at a time, into the table `parsed`."""
+"""Parse and check records with DuckDB, a batch at a time, into the table `parsed`."""
 
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from vllm_probe.analysis.database import Database
 
-_CHUNK_BYTES = 24 * 1024 * 1024
-# Each chunk is parsed on one thread, while the next is being sifted.
-_PARSERS = 3
+# DuckDB parses the parts of a batch side by side. It has to copy the rows of a small batch twice.
+_PART_BYTES = 8 * 1024 * 1024
+_PARTS_IN_BATCH = 16
 
 _METADATA = """STRUCT(
     run VARCHAR, host VARCHAR, pid BIGINT, pp_rank USMALLINT, dp_rank USMALLINT, step BIGINT,
@@ -24,11 +23,11 @@ def _select(verbatim: bool) -> str:
     """With `verbatim`, the whole metadata and the counters are kept too, which is slower."""
     return f"""
     WITH lines AS (
-        SELECT *, $first + row_number() OVER () AS id,
+        SELECT *, 0::BIGINT AS id,
             {f"TRY_CAST(metadata AS {_METADATA})" if verbatim else "metadata"} AS m,
             regions['step.execute'] AS execute, regions['step.sample'] AS sample,
             regions['model.forward'] AS model
-        FROM read_json($path, format = 'newline_delimited', ignore_errors = true,
+        FROM read_json($paths, format = 'newline_delimited', ignore_errors = true,
             hive_partitioning = false, maximum_object_size = 17000000, columns = {{
                 _writer: 'INTEGER', _timer: 'BOOLEAN', schema: 'VARCHAR', version: 'INTEGER',
                 tp_rank: 'UTINYINT', forward_index: 'BIGINT',
@@ -83,53 +82,60 @@ class Ingest:
         self._database = database
         self._schema = schema
         self._select = _select(verbatim)
-        self._pool = ThreadPoolExecutor(_PARSERS)
-        self._parsing: deque[Future[None]] = deque()
-        self._chunks = 0
-        self._chunk: BinaryIO | None = None
-        self._bytes = 0
+        # One batch is parsed while the next is being sifted.
+        self._parser = ThreadPoolExecutor(1)
+        self._parsing: Future[None] | None = None
+        self._batches = 0
+        self._parts: list[Path] = []
+        self._part: BinaryIO | None = None
+        self._part_bytes = 0
         self._writer = 0
-        empty = database.scratch / "empty.jsonl"
-        empty.touch()
-        database.run(f"CREATE TABLE parsed AS {self._select}", path=str(empty), first=0, writer=0)
 
     def add(self, lines: bytes, writer: int) -> None:
-        if writer != self._writer or self._bytes > _CHUNK_BYTES:
+        if writer != self._writer:
             self._submit()
             self._writer = writer
-        if self._chunk is None:
-            self._chunks += 1
-            self._chunk = self._path().open("wb", buffering=1 << 18)
-        self._bytes += self._chunk.write(lines)
+        if self._part_bytes > _PART_BYTES:
+            self._close_part()
+            # The first batch is small, so that the parser has work early.
+            if len(self._parts) >= (_PARTS_IN_BATCH if self._batches else 4):
+                self._submit()
+        if self._part is None:
+            name = f"{self._schema}-{self._batches}-{len(self._parts):03}.jsonl"
+            self._parts.append(self._database.scratch / name)
+            self._part = self._parts[-1].open("wb", buffering=1 << 16)
+        self._part_bytes += self._part.write(lines)
 
     def finish(self) -> None:
+        if not self._batches:
+            self.add(b"", self._writer)
         self._submit()
-        while self._parsing:
-            self._parsing.popleft().result()
+        self._wait()
+        self._database.run("UPDATE parsed SET id = rowid")
 
     def close(self) -> None:
-        if self._chunk is not None:
-            self._chunk.close()
-        self._pool.shutdown(cancel_futures=True)
+        self._close_part()
+        self._parser.shutdown()
 
-    def _path(self) -> Path:
-        return self._database.scratch / f"{self._schema}-{self._chunks}.jsonl"
+    def _close_part(self) -> None:
+        if self._part is not None:
+            self._part.close()
+        self._part, self._part_bytes = None, 0
+
+    def _wait(self) -> None:
+        if self._parsing is not None:
+            self._parsing.result()
 
     def _submit(self) -> None:
-        if self._chunk is None:
-            return
-        self._chunk.close()
-        self._chunk, self._bytes = None, 0
-        if len(self._parsing) > _PARSERS:
-            self._parsing.popleft().result()
-        database = self._database.within(self._schema)
-        self._parsing.append(
-            self._pool.submit(self._parse, database, self._path(), self._chunks << 32, self._writer)
-        )
+        self._close_part()
+        if self._parts:
+            self._wait()
+            verb = "INSERT INTO parsed" if self._batches else "CREATE TABLE parsed AS"
+            self._parsing = self._parser.submit(self._parse, verb, self._parts, self._writer)
+            self._parts = []
+            self._batches += 1
 
-    def _parse(self, database: Database, path: Path, first: int, writer: int) -> None:
-        with database.connection:
-            database.run(
-                f"INSERT INTO parsed {self._select}", path=str(path), first=first, writer=writer
-            )
-        path.unlink()
+    def _parse(self, verb: str, parts: list[Path], writer: int) -> None:
+        self._database.run(f"{verb} {self._select}", paths=list(map(str, parts)), writer=writer)
+        for part in parts:
+            part.unlink()

@@ -10,10 +10,13 @@ from vllm_probe.analysis.database import Database, Row
 # Ranks on CPUs share cores, and rank 0 has more to do there, so they need a wider margin.
 _MATERIAL_MS = "greatest(if(on_cpu, 2.5, 0.2), if(on_cpu, 0.15, 0.05) * typical_ms)"
 _CONSISTENT_SHARE = 0.8
-MIN_STEPS = 5
+_MIN_STEPS = 5
 # Lateness that begins or ends during a long run is looked for in each eighth of it.
 _STRETCHES = 8
 _MIN_STRETCH_STEPS = {"collective_wait": 32, "arrival": 256}
+
+# A median needs no more records than this, so a longer run is thinned to whole steps.
+_MAX_ARRIVALS = 40_000
 
 _GROUP = "run, dp_rank, pp_rank"
 # How early each rank is, by each basis. A scaled-up all-reduce leaves out the first collective,
@@ -28,7 +31,8 @@ _EARLINESS = {
     "arrival": f"""
         SELECT {_GROUP}, host AS node, step, tp_rank, clock, forward_ms,
             ((SELECT min(first_us) FROM firsts) - time_unix_us) / 1000 AS early_ms
-        FROM every_rank WHERE automatic AND time_unix_us IS NOT NULL AND is_serving(phase)""",
+        FROM every_rank WHERE automatic AND time_unix_us IS NOT NULL AND is_serving(phase)
+            AND hash(step) % (SELECT 1 + sum(n) // {_MAX_ARRIVALS} FROM firsts)::UBIGINT = 0""",
 }
 
 
@@ -65,7 +69,7 @@ def _measure(database: Database, basis: str) -> list[Row]:
         )
         SELECT *, late_ms >= material_ms AND consistency >= {_CONSISTENT_SHARE} AS late
         FROM measured JOIN limits USING (peers)
-        WHERE steps >= if(stretch IS NULL, {MIN_STEPS}, {_MIN_STRETCH_STEPS[basis]})
+        WHERE steps >= if(stretch IS NULL, {_MIN_STEPS}, {_MIN_STRETCH_STEPS[basis]})
         ORDER BY peers, tp_rank, stretch""")
 
 
@@ -187,7 +191,7 @@ def _unnamed(basis: str | None, rows: list[Row], groups: list[Row], judged: int)
         return "Cannot tell whether a rank is late: the input has no two ranks of one engine."
     if basis is None:
         return (
-            f"Cannot tell whether a rank is late: fewer than {MIN_STEPS} steps have, for two "
+            f"Cannot tell whether a rank is late: fewer than {_MIN_STEPS} steps have, for two "
             "ranks, either a fully timed tp.all_reduce or start times from one host. Run with "
             "--enforce-eager, with tp.all_reduce in BI100_PROFILE_FILTER."
         )

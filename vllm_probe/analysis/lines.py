@@ -13,7 +13,9 @@ from vllm_probe.analysis.collectors import Collected, Unwrapper, json_value, lok
 EVENT_TAG = "[BI100_PROFILE_EVENT] "
 
 # Terminal escapes, also after syslog, an editor or a web form has mangled the ESC.
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|(?:#033|\ufffd|\^\[| )?\[\d\d?(?:;\d{1,3})*m(?!s)")
+_ESCAPE = re.compile(
+    r"(?:\x1b|#033|\ufffd|\^\[)\[[0-9;?]*[A-Za-z]| ?\[(?:[01];)?(?:[01]|3[1-79]|90)m(?!s\b)"
+)
 _RAY_REPEAT = re.compile(r" \[repeated \d+x across cluster\](?: \(Ray deduplicates logs.*)?$")
 _HEADER = (
     r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d \d\d:\d\d:\d\d(?:[.,]\d+)? "
@@ -21,7 +23,7 @@ _HEADER = (
 )
 _PREFIX = re.compile(
     r"\((?:(?P<process>[A-Za-z][^\s]{0,200}(?: rank=\d+| [A-Z]{2,3}\d\w*)?) )?pid=(?P<pid>\d{1,10})"
-    r"(?:, ip=(?P<ip>[^\s)]{1,64}))?\) ?"
+    r"(?:, ip=[^\s)]{1,64})?\) ?"
     r"|\((?P<daemon>raylet|gcs_server)(?:, ip=[^\s)]{1,64})?\) ?"
     r"|\[rank(?P<rank>\d{1,6})\]: ?"
     r"|\[\d{4}-\d\d-\d\d [\d:.]{8,18}(?: [A-Z]{2}\d+)*? TP(?P<tp>\d{1,6})[ \w]{0,40}\] ?"
@@ -46,7 +48,7 @@ class LogLine:
     # The line of the file on which it began, from 1.
     number: int
     level: str | None = None
-    # The pod, container or node.
+    # The pod or container; from journald, the host and unit.
     source: str | None = None
     # Such as `Worker_TP1`.
     process: str | None = None
@@ -165,7 +167,6 @@ def _take_prefixes(text: str, start: int, line: LogLine) -> int:
                 rank = _TP_RANK.search(line.process or "")
                 line.tp_rank = int(rank[1]) if rank else None
             line.pid = int(match["pid"])
-            line.source = match["ip"] or line.source
         elif (number := match["rank"] or match["tp"]) and line.tp_rank is None:
             line.tp_rank = int(number)
         line.process = match["daemon"] or line.process

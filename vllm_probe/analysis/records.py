@@ -62,6 +62,8 @@ class Sifter:
 
     def _take(self, line: LogLine, file: int, bare: int) -> None:
         before, *records = line.text.split(EVENT_TAG.rstrip())
+        if len(records) > 1 and json_value(whole := line.text.partition(EVENT_TAG)[2]):
+            records = [whole]
         for record in map(str.strip, records):
             if record.startswith("{"):
                 self.emit(self._opening(file, line) + record[1:].encode() + b"\n", bare)

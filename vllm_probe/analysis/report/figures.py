@@ -1,7 +1,9 @@
 """The plots, as plotly.js takes them. Each has a bounded number of points, however long the run."""
 
+import html
+
 from vllm_probe.analysis.database import Database, Row
-from vllm_probe.analysis.report.markup import text
+from vllm_probe.analysis.report.markup import shortened
 from vllm_probe.analysis.selection import iso_time
 from vllm_probe.analysis.tables import rank_name
 from vllm_probe.schema.check import Check
@@ -13,9 +15,9 @@ _BLUE, _RED, _GREY = "#2f6fde", "#c8372d", "#aab3c0"
 _COLOURS = (_BLUE, "#e8890c", "#12a182", "#8e5bd1", "#d4589a", "#6b7a8c")
 
 
-def _label(name: object) -> str:
-    # plotly.js reads tags in its labels, links among them.
-    return text(name, 48)
+def _label(name: object, limit: int = 48) -> str:
+    # plotly.js reads tags in its labels, links among them. It knows no entity for a quote.
+    return html.escape(shortened(name, limit), quote=False)
 
 
 def _figure(data: list[Row], x: Row, y: Row, **layout: object) -> Row | None:
@@ -88,7 +90,7 @@ def timeline(database: Database, summary: Row) -> Row | None:
                 "name": "slow for its shape",
                 "x": [at({"x": step["time_unix_us" if timed else "step"]}) for step in slow],
                 "y": [step["forward_ms"] for step in slow],
-                "text": [text(f"step {s['step']}: {s['explanation']}", 120) for s in slow],
+                "text": [_label(f"step {s['step']}: {s['explanation']}", 120) for s in slow],
                 "marker": {"size": 11, "symbol": "diamond-open", "color": _RED},
                 "hovertemplate": "%{y:.2f} ms, %{text}<extra></extra>",
             }

@@ -12,9 +12,13 @@ _MAX_CHARACTERS = 600
 _MAX_ROWS = 150
 
 
-def text(value: object, limit: int = _MAX_CHARACTERS) -> str:
+def shortened(value: object, limit: int) -> str:
     string = str(value)
-    return html.escape(string if len(string) <= limit else string[: limit - 1] + "…")
+    return string if len(string) <= limit else string[: limit - 1] + "…"
+
+
+def text(value: object, limit: int = _MAX_CHARACTERS) -> str:
+    return html.escape(shortened(value, limit))
 
 
 def paragraphs(*lines: str) -> str:

@@ -1,0 +1,140 @@
+import json
+import shutil
+import sys
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.unit.analysis.workload import (
+    as_older_tools_wrote,
+    command,
+    log_line,
+    serve,
+    stall,
+    write_jsonl,
+    write_launch,
+    write_lines,
+)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens the report of a PATH. It must raise no error and ask for no other file."""
+    page = browser.new_page(offline=True)
+    output, problems = tmp_path / "report.html", []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("request", lambda request: request.url == output.as_uri() or problems.append(request))
+
+    def show(path):
+        command("report", path, "-o", output)
+        page.goto(output.as_uri())
+        assert page.locator(".plot").count() == page.locator(".plot:has(.main-svg)").count()
+        return page
+
+    yield show
+    page.close()
+    assert problems == []
+
+
+def plotted(page, section):
+    return page.evaluate(f"document.querySelector('#{section} .plot').data")
+
+
+def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
+    def plant(step):
+        step.ms[1]["layer.mlp"] += 4
+        step.ms[0]["step.execute"] += 90 * (step.number == 55)
+        step.gc_ms[0] = 90 * (step.number == 55)
+
+    records = serve(200, ranks=2, batches=(8, 16), prefill_every=10, plant=plant)
+    folder = write_launch(tmp_path, records, flags={"model": "org/model"})
+    write_jsonl(folder / "stalls-a-1.jsonl", [stall("event_loop", where="auth.py:7")] * 2)
+    error = {"type": "OutOfMemoryError", "message": "CUDA out of memory.", "kind": "oom"}
+    bundle = {"format_version": 1, "created_at": "2026-01-02T03:04:09Z", "error": error}
+    write_jsonl(folder / "crash_20260102T030409Z_00000000.crash", [bundle])
+    size = {"bytes": 2**24, "latency_us": 9, "busbw_gb_per_sec": 50, "status": "MAJOR"}
+    check = {"source": "server", "status": "MAJOR", "reason": "Too slow.", "world_size": 2}
+    write_jsonl(folder / "all-reduce-dp0-pp0.json", [check | {"sizes": [size]}])
+
+    page = show(tmp_path)
+    assert page.inner_text("h1") == "org/model"
+    findings = page.locator("#findings li").all_inner_texts()
+    assert "CUDA out of memory" in findings[0]
+    assert "Too slow." in findings[1]
+    assert findings[2].startswith("Rank 1 is late: the others wait 4.00 ms")
+    assert page.locator("#timeline .point").count() >= 200
+    assert [(t["x"], t["y"]) for t in plotted(page, "batch-size")] == [
+        ([8, 16], [14, 15]),
+        ([256], [45]),
+    ]
+    assert plotted(page, "regions")[0]["y"][0] == "layer.mlp"
+    assert plotted(page, "ranks")[0]["y"] == [-4, 4]
+    assert plotted(page, "all-reduce")[0]["y"] == [50]
+    assert "garbage collection took 90.0 ms" in page.inner_text("#slowest")
+    assert page.locator("#stalls td").all_inner_texts()[2:5] == ["auth.py:7", "2", "0.600"]
+    assert "oom" in page.inner_text("#crashes")
+    assert str(tmp_path) not in page.inner_text("body")
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 420")
+
+
+def test_an_older_tool_s_log_gives_what_it_can_and_its_crash(show, tmp_path):
+    lines = [log_line(as_older_tools_wrote(record)) for record in serve(30, noise=0.02)]
+    lines.append("ERROR 01-02 03:04:06 a.py:1] torch.OutOfMemoryError: CUDA out of memory.")
+    page = show(write_lines(tmp_path / "log", lines))
+    assert plotted(page, "timeline")[0]["x"] == list(range(30))
+    assert "no token counts" in page.inner_text("#batch-size")
+    assert "Cannot tell" in page.inner_text("#ranks")
+    assert "CUDA out of memory" in page.inner_text("#crashes")
+
+
+def test_timer_lines_alone_give_a_page(show, tmp_path):
+    page = show(write_lines(tmp_path / "log", ["[BI100_PROFILE] moe.routed 1.500 ms"] * 3))
+    assert plotted(page, "regions")[0]["x"] == [1.5]
+
+
+def test_text_from_a_log_stays_text(show, tmp_path):
+    odd = "'\"></script><a href=x>y</a><img src=x>"
+    records = serve(20, ranks=2, run=odd, plant=lambda step: step.metadata.update(phase=odd))
+    for record in records:
+        record["regions"][odd] = record["regions"].pop("layer.mlp")
+    folder = write_launch(tmp_path, records, flags={"model": odd, odd: odd}, versions={"vllm": odd})
+    write_jsonl(folder / "stalls-a-1.jsonl", [stall("gc", where=odd, stack=[odd])])
+    page = show(folder)
+    assert page.locator("main a, main img, header a, header img").count() == 0
+    assert page.inner_text("h1") == odd
+    assert odd in page.locator("#regions .ytick").all_text_contents()
+    assert odd in page.locator("#timeline .legendtext").all_text_contents()
+
+
+def test_the_page_does_not_grow_with_the_run(tmp_path):
+    def size(steps):
+        records = serve(steps, noise=0.3, batches=range(1, 200), detail_every=0)
+        for n, record in enumerate(records[: steps // 10]):
+            record["metadata"]["phase"] = f"{n}" + "<" * 2000
+            record["regions"][f"{n}" + "&" * 2000] = {"count": 1, "total_ms": 1}
+        folder = write_launch(tmp_path / str(steps), records)
+        holds = [stall("event_loop", where=f"{n}" + '"' * 2000) for n in range(steps // 10)]
+        write_jsonl(folder / "stalls-a-1.jsonl", holds)
+        command("report", folder, "-o", tmp_path / "report.html")
+        return (tmp_path / "report.html").stat().st_size
+
+    short, long = size(2000), size(8000)
+    assert long < min(15e6, short + 50_000)
+
+
+def test_without_plotly_it_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    result = command("report", "-", "-o", tmp_path / "a", stdin=json.dumps(serve(1)[0]), status=2)
+    assert "vllm-probe[report]" in result.stderr

@@ -1,0 +1,102 @@
+import json
+from itertools import pairwise
+
+import duckdb
+import pytest
+
+from tests.unit.analysis.workload import (
+    START_US,
+    as_older_tools_wrote,
+    command,
+    log_line,
+    serve,
+    stall,
+    write_jsonl,
+    write_launch,
+    write_lines,
+)
+from vllm_probe.analysis import trace
+
+
+def slices(path, tmp_path):
+    command("trace", path, "-o", tmp_path / "trace.json")
+    document = json.loads((tmp_path / "trace.json").read_text())
+    return [event for event in document["traceEvents"] if event["ph"] == "X"], document
+
+
+def test_a_trace_has_a_track_per_rank_and_regions_only_as_arguments(tmp_path):
+    def plant(step):
+        step.start_late_ms[1] = 2
+
+    events, document = slices(write_launch(tmp_path, serve(3, ranks=2, plant=plant)), tmp_path)
+    assert [(e["pid"], e["name"], e["ts"], e["dur"]) for e in events] == [
+        *((1, "decode", 13_000 * n, 12_000) for n in range(3)),
+        *((2, "decode", 13_000 * n + 2000, 10_000) for n in range(3)),
+    ]
+    assert events[0]["args"]["regions"]["layer.mlp"]["self_ms"] == 4.05
+    assert document["otherData"]["origin_unix_us"] == START_US + 1000
+    names = [e["args"]["name"] for e in document["traceEvents"] if e["name"] == "thread_name"]
+    assert names == ["rank 0", "rank 1"]
+
+
+def test_forwards_launched_ahead_of_the_device_do_not_overlap(tmp_path):
+    def plant(step):
+        step.metadata["time_unix_us"] = START_US + 4000 * step.number
+
+    events, _ = slices(write_launch(tmp_path, serve(4, plant=plant)), tmp_path)
+    assert all(a["ts"] + a["dur"] == b["ts"] for a, b in pairwise(events))
+    assert (events[0]["args"]["forward_ms"], events[0]["args"]["clipped"]) == (10, True)
+
+
+def test_stalls_lie_beside_their_process_s_forwards(tmp_path):
+    folder = write_launch(tmp_path, serve(3))
+    server = {"role": "api_server", "host": "node-a", "pid": 1}
+    write_jsonl(folder / "stalls-a-1.jsonl", [stall("gc"), stall("event_loop", process=server)])
+    events, _ = slices(folder, tmp_path)
+    found = [(e["pid"], e["ts"], e["dur"]) for e in events if e["cat"] == "stall"]
+    assert found == [(1, 499_000, 300_000), (2, 499_000, 300_000)]
+
+
+def test_no_start_time_is_invented(tmp_path):
+    log = write_lines(tmp_path / "log", [log_line(as_older_tools_wrote(r)) for r in serve(3)])
+    earlier = write_lines(tmp_path / "trace.json", ["earlier"])
+    assert "no start times" in command("trace", log, "-o", earlier, status=2).stderr
+    assert earlier.read_text() == "earlier\n"
+
+
+def test_too_long_a_trace_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "MAX_FORWARDS", 5)
+    arguments = ("trace", write_launch(tmp_path, serve(6)), "-o", tmp_path / "trace.json")
+    assert "--since" in command(*arguments, status=2).stderr
+    command(*arguments, "--since", "0.03s")
+
+
+def test_export_keeps_every_fact(tmp_path):
+    records = serve(5, ranks=2) + [as_older_tools_wrote(record) for record in serve(1)]
+    records[-1]["counters"] = [{"name": "cache.miss", "count": 2}]
+    output = tmp_path / "it's.parquet"
+    command("export", write_lines(tmp_path / "log", map(log_line, records)), "-o", output)
+    forwards = duckdb.read_parquet(str(output))
+    regions = duckdb.read_parquet(str(tmp_path / "it's.regions.parquet"))
+    assert forwards.aggregate("count(*), sum(forward_ms), sum(decode_tokens)").fetchall()[0] == (
+        11,
+        109,
+        80,
+    )
+    mlp = forwards.join(regions, "id").filter("region = 'layer.mlp'")
+    assert mlp.aggregate("count(*), count(self_ms), max(total_ms)").fetchall()[0] == (11, 10, 4.05)
+    metadata, counters = (
+        forwards.filter("time_unix_us IS NULL").select("metadata, counters").fetchall()[0]
+    )
+    assert json.loads(metadata) == records[-1]["metadata"]
+    assert json.loads(counters) == records[-1]["counters"]
+
+
+@pytest.mark.parametrize("name", ["report", "trace", "export"])
+def test_a_bad_output_is_refused_and_the_input_kept(name, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", serve(3))
+    before = path.read_bytes()
+    assert "one of the inputs" in command(name, path, "-o", path, status=2).stderr
+    assert "is a directory" in command(name, path, "-o", tmp_path, status=2).stderr
+    assert "no directory" in command(name, path, "-o", tmp_path / "a/b", status=2).stderr
+    assert path.read_bytes() == before
