@@ -79,7 +79,7 @@ def assert_regions(records, counts):
 
 
 def logged_records(server):
-    tagged = [line for line in server.log.split("\n") if "[BI100_PROFILE_EVENT]" in line]
+    tagged = [line for line in server.log.split("\n") if "[BI100_PROFILE_EVENT] {" in line]
     return [json.loads(line.partition("[BI100_PROFILE_EVENT] ")[2]) for line in tagged]
 
 

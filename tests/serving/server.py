@@ -51,6 +51,15 @@ TINY_MODELS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 128,
     },
+    "hybrid": {
+        **_TINY,
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
 }
 
 

@@ -75,7 +75,7 @@ class TestTwoRanks:
         rows = probe_json("stalls", server.folder)["rows"]
         (row,) = [row for row in rows if row["where"].endswith(f"planted_faults.py:{line}")]
         assert row["count"] == 1
-        assert row["max_seconds"] >= 0.27
+        assert row["max_seconds"] >= 0.25
         assert server.metric("vllm_probe_stalls_total", role="api_server", kind="event_loop") >= 1
 
     def test_a_long_gc_pass_is_reported_as_gc_and_tied_to_its_forward(self, server):

@@ -3,8 +3,10 @@
 import typer
 
 from vllm_probe.cli.compare import compare
+from vllm_probe.cli.doctor import doctor
 from vllm_probe.cli.explain import explain
 from vllm_probe.cli.nccl_check import nccl_check
+from vllm_probe.cli.serve_metrics import serve_metrics
 from vllm_probe.cli.stalls import stalls
 from vllm_probe.cli.summary import summary
 from vllm_probe.cli.writing import export, report, trace
@@ -23,6 +25,8 @@ app.command()(report)
 app.command()(trace)
 app.command()(export)
 app.command()(explain)
+app.command()(serve_metrics)
+app.command()(doctor)
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """The one table of patches on vLLM's classes, and what its wrappers share."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import vllm_probe
@@ -26,6 +28,15 @@ class Hook:
     wrap: Wrap
     # What goes missing if this vLLM has no such attribute.
     loss: str
+    vital: bool = False
+
+    def find(self) -> tuple[Any, str]:
+        """The object that has the attribute, and its name there."""
+        *path, name = self.attribute.split(".")
+        return reduce(getattr, path, importlib.import_module(self.module)), name
+
+    def complaint(self, error: Exception) -> str:
+        return f"This vLLM has no {self.attribute} ({error!r:.200}), so {self.loss}."
 
 
 def manual() -> Manual:

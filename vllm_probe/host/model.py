@@ -11,7 +11,7 @@ from vllm_probe.host.hooks import manual
 from vllm_probe.host.model_calls import time_model_calls
 from vllm_probe.process.recorder import Recorder
 from vllm_probe.process.runtime import Runtime
-from vllm_probe.process.visibility import Configuration, describe, visibility
+from vllm_probe.process.visibility import Configuration, visibility
 from vllm_probe.timing import graphs
 from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
@@ -133,7 +133,7 @@ class ModelWatch:
             ),
             self._settings,
         )
-        self._probe.log.info(describe(seen))
+        self._probe.log.info(seen.describe())
         self._joined.manifest.complete(seen)
 
     def _graph_mode(self) -> str:

@@ -6,15 +6,9 @@ from typing import Any
 from vllm_probe.host import worker as any_worker
 from vllm_probe.host.batch import batch_of
 from vllm_probe.host.hooks import PATCHES, Call, Hook
-from vllm_probe.host.vendor import vllm_folder
 from vllm_probe.process.recorder import Recorder
 from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.steps import Batch
-
-
-def is_running() -> bool:
-    folder = vllm_folder()
-    return folder is not None and not (folder / "v1").is_dir()
 
 
 def _describe(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Batch | None:
@@ -65,5 +59,6 @@ HOOKS = (
         "LocalOrDistributedWorkerBase.__new__",
         _wrap_new,
         "nothing is recorded",
+        vital=True,
     ),
 )

@@ -106,6 +106,7 @@ HOOKS = (
         "WorkerWrapperBase.init_device",
         _wrap_init_device,
         "nothing is recorded",
+        vital=True,
     ),
     Hook(
         "vllm.v1.executor.abstract",

@@ -1,4 +1,4 @@
-"""Vendor builds of vLLM ship a profiler of their own, as `vllm.bi100_profile`."""
+"""Which build of vLLM this is. A vendor's may ship its own profiler, as `vllm.bi100_profile`."""
 
 import importlib.util
 from pathlib import Path
@@ -16,6 +16,11 @@ def vllm_folder() -> Path | None:
     """Found without importing vLLM."""
     spec = importlib.util.find_spec("vllm")
     return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def is_v0() -> bool:
+    folder = vllm_folder()
+    return folder is not None and not (folder / "v1").is_dir()
 
 
 def has_vendor_module() -> bool:

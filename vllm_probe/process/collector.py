@@ -13,8 +13,9 @@ from vllm_probe.sinks.segment import Stamp
 from vllm_probe.stalls.slow_forward import SlowForwards
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.reader import Reader
-from vllm_probe.timing.steps import Forward, Steps
+from vllm_probe.timing.steps import DETAILED_AT_FIRST, Forward, Steps
 from vllm_probe.timing.tally import Record
+from vllm_probe.timing.tape import MODEL
 
 # The serving thread may be waiting for the GIL, and Python would make it wait 5 ms.
 _YIELD_EVERY_S = 0.0003
@@ -47,6 +48,7 @@ class Collector:
         self._file = probe.series(layout.RECORDS)
         self._indexes = itertools.count()
         self._dropped = 0
+        self._detailed_decodes = 0
         self.slow = SlowForwards(probe.settings.stall_ms / 1000)
         # The oldest forward that the device has not finished.
         self.awaited: Forward | None = None
@@ -96,6 +98,16 @@ class Collector:
         seconds = forward_seconds(record["regions"]) or 0.0
         self.slow.finish(forward.step, seconds, forward.gc_ns / 1e9)
         self.slow.learn(_shape(forward), seconds)
+        if forward.detail and forward.batch.phase == "decode":
+            self._tell_unattributed(record)
+
+    def _tell_unattributed(self, record: Record) -> None:
+        """The line at start-up cannot know this figure. The first forwards are cold."""
+        self._detailed_decodes += 1
+        model = record["regions"].get(MODEL)
+        if self._detailed_decodes == DETAILED_AT_FIRST and model and not record["tp_rank"]:
+            share = model["self_ms"] / (model["total_ms"] or 1)
+            self._probe.log.info(f"In a decode step, {share:.0%} of model.forward is unattributed.")
 
     def _save(self, record: Record) -> None:
         line = msgspec.json.encode({**record, "forward_index": next(self._indexes)})

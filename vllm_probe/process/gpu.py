@@ -3,12 +3,10 @@
 import time
 from typing import Any
 
-from vllm_probe.nccl.nvml import GpuReader
+from vllm_probe.nccl.nvml import THROTTLE_REASONS, GpuReader
 from vllm_probe.process.probe import Probe
 from vllm_probe.schema import layout
 from vllm_probe.schema.gpu import GpuSample
-
-_REASONS = ("power_cap", "hw_slowdown", "sw_thermal", "hw_thermal", "power_brake")
 
 
 def sample_memory(probe: Probe, cuda: Any, device: int) -> None:
@@ -35,7 +33,7 @@ def sample_gpu(probe: Probe, reader: GpuReader) -> None:
         ("gpu_ecc_errors_total", ("uncorrected",), sample.ecc_uncorrected),
         *(
             ("gpu_throttled", (reason,), None if throttled is None else int(reason in throttled))
-            for reason in _REASONS
+            for reason in THROTTLE_REASONS
         ),
     ]
     for name, labels, value in readings:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import asdict
 
+from vllm_probe.crash.redact import redact_value
 from vllm_probe.process.members import Members
 from vllm_probe.process.probe import Probe
 from vllm_probe.schema import layout
@@ -42,7 +43,7 @@ class Pauses:
                 if self._saved > SAVED_A_MINUTE:
                     probe.ledger.drop(layout.STALLS)
                     continue
-                stall = Stall(run=probe.run, process=probe.process, **asdict(pause))
+                stall = Stall(run=probe.run, process=probe.process, **redact_value(asdict(pause)))
                 probe.series(layout.STALLS).append(stall.model_dump_json().encode())
 
     def _counts(self, pause: Pause) -> bool:

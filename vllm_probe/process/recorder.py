@@ -68,7 +68,10 @@ class Recorder:
         """None where the call is no forward, or is not to be recorded."""
         entered_ns = perf_counter_ns()
         try:
-            batch = describe(work) if self._working and not self.steps.running else None
+            if not self._working:
+                self.steps.unrecorded += 1
+                return None
+            batch = None if self.steps.running else describe(work)
             if batch is None:
                 return None
             if self._manual.in_startup():
@@ -85,6 +88,7 @@ class Recorder:
             return forward
         except Exception as error:
             self._working = False
+            self.steps.unrecorded += 1
             self._probe.fault("records", error)
             return None
 

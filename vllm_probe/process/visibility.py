@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vllm_probe.schema.launch import Visibility
 from vllm_probe.settings import Settings
-from vllm_probe.timing.structure import ALL_REDUCE
+from vllm_probe.timing.structure import ALL_REDUCE, ATTENTION_KERNEL
 from vllm_probe.timing.tape import ALWAYS_TIMED
 
 
@@ -64,9 +64,18 @@ def _mode_advice(configuration: Configuration) -> list[str]:
     return advice
 
 
-def describe(seen: Visibility) -> str:
-    """One line."""
-    hidden = f" Not timed: {', '.join(seen.hidden)}." if seen.hidden else ""
-    unattributed = "What no region covers stays in model.forward's self_ms."
-    timed = f"Mode: {seen.mode}. Timed: {', '.join(seen.visible) or 'nothing'}.{hidden}"
-    return " ".join([timed, unattributed, *seen.advice])
+def typical_modes(settings: Settings, *, cuda: bool, compiles: bool) -> dict[str, Visibility]:
+    """For a dense decoder on one rank, by vLLM's flags."""
+    layer = {"layer.input_norm", "layer.full_attn", "layer.post_attn_norm", "layer.mlp"}
+    opaque = {ATTENTION_KERNEL, "model.logits"}
+    regions = {"model.embed", "model.final_norm", *layer, *opaque}
+
+    def seen(compiled: bool, graphs: bool) -> Visibility:
+        timed = set(filter(settings.keeps, opaque if compiled else regions))
+        timed = timed if settings.auto and settings.detail_every else set()
+        configuration = Configuration(
+            compiled, "full" if graphs else "none", graphs and settings.graphs, regions, timed
+        )
+        return visibility(configuration, settings)
+
+    return {"default flags": seen(compiles, cuda), "--enforce-eager": seen(False, False)}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from vllm_probe.crash.redact import redact_secrets
 from vllm_probe.crash.serving import hang_bundle, note_finished
 from vllm_probe.crash.stacks import RankStacks
 from vllm_probe.process.dumps import read_stuck_stacks
@@ -74,7 +75,7 @@ class Watchdog:
     def _own_stacks(self) -> str | None:
         if not self._stacks_wanted or self._probe.process.role != "worker":
             return None
-        return all_threads(self._probe.serving_thread)
+        return redact_secrets(all_threads(self._probe.serving_thread))
 
     def _ranks(self, members: Members) -> list[RankStacks]:
         return [

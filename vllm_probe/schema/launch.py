@@ -15,6 +15,13 @@ class Visibility(Saved):
     # Each names a flag that would show more, and its cost.
     advice: list[str]
 
+    def describe(self) -> str:
+        hidden = f" Not timed: {', '.join(self.hidden)}." if self.hidden else ""
+        timed = f"Mode: {self.mode}. Timed: {', '.join(self.visible) or 'nothing'}.{hidden}"
+        return " ".join(
+            [timed, "The rest is unattributed, in model.forward's self_ms.", *self.advice]
+        )
+
 
 class Launch(Saved):
     format_version: Literal[1] = 1

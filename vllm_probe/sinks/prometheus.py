@@ -1,5 +1,6 @@
 """A read-only collector over the state that each process publishes."""
 
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from vllm_probe.sinks.segment import peers
 
 # A copy in the folder that is older than this says nothing about the present.
 STALE_S = 10
+_MOST_NODES = 32
 _BOUNDS = [*map(str, FORWARD_BUCKETS), "+Inf"]
 
 # A state, and whether its process is still running.
@@ -44,6 +46,17 @@ def saved_states(folder: Path) -> list[Reading]:
             continue
         readings.append((state, time.time() - state.time_unix_us / 1e6 < STALE_S))
     return readings
+
+
+def newest_states(directory: Path) -> list[Reading]:
+    """This host's newest launch; on shared storage, other nodes' folders are there too."""
+    folders = layout.launch_folders(directory) or [directory]
+    for folder in reversed(folders[-_MOST_NODES:]):
+        # Memory is current even for a rank that holds the GIL, but a sidecar may not share it.
+        readings = shared_states(folder.name) or saved_states(folder)
+        if any(state.process.host == socket.gethostname()[:64] for state, _ in readings):
+            return readings
+    return saved_states(folders[-1])
 
 
 class StateCollector:

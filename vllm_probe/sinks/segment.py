@@ -35,7 +35,7 @@ _STAMPS = struct.Struct("<7q")
 # A sequence number, the length, and the checksum.
 _SLOT = struct.Struct("<qII")
 MAX_STATE_BYTES = SLOT_BYTES - _SLOT.size
-_BYTES = _HEADER_BYTES + 2 * SLOT_BYTES
+SEGMENT_BYTES = _HEADER_BYTES + 2 * SLOT_BYTES
 
 
 class Stamp(IntEnum):
@@ -64,7 +64,7 @@ class Segment:
             self._map = self._share(self.path)
         except OSError:
             self.release()
-            self.path, self._map = None, mmap.mmap(-1, _BYTES)
+            self.path, self._map = None, mmap.mmap(-1, SEGMENT_BYTES)
         self.stamp(Stamp.HEARTBEAT)
         self.stamp(Stamp.STARTED)
 
@@ -73,13 +73,13 @@ class Segment:
         draft = path.with_name("." + path.name)
         fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            os.posix_fallocate(fd, 0, _BYTES)
+            os.posix_fallocate(fd, 0, SEGMENT_BYTES)
             # The kernel drops this lock when we die, which is how others know. It has its own
             # descriptor because a forked child's copy of the mapping would keep it held.
             self._lock_fd = os.open(draft, os.O_RDONLY)
             fcntl.flock(self._lock_fd, fcntl.LOCK_EX)
             draft.rename(path)
-            return mmap.mmap(fd, _BYTES)
+            return mmap.mmap(fd, SEGMENT_BYTES)
         finally:
             os.close(fd)
             draft.unlink(missing_ok=True)

@@ -6,8 +6,8 @@ from time import perf_counter_ns
 
 from vllm_probe.timing.tape import Timer
 
-# None stands for a region that is not being timed.
-_starts_ns: ContextVar[tuple[int | None, ...]] = ContextVar("vllm_probe_sync", default=())
+# The open regions' names and start times. None is for one that is not being timed.
+_starts: ContextVar[tuple[tuple[str, int | None], ...]] = ContextVar("vllm_probe_sync", default=())
 
 
 class SyncTimer(Timer):
@@ -28,14 +28,16 @@ class SyncTimer(Timer):
 
     def __enter__(self) -> None:
         start_ns = None
-        if self.settle():
+        outer = _starts.get()
+        repeated = any(name == self.opening.name and began for name, began in outer)
+        if not repeated and self.settle():
             super().__enter__()
             start_ns = perf_counter_ns()
-        _starts_ns.set((*_starts_ns.get(), start_ns))
+        _starts.set((*outer, (self.opening.name, start_ns)))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        *outer, start_ns = _starts_ns.get() or (None,)
-        _starts_ns.set(tuple(outer))
+        *outer, (_, start_ns) = _starts.get() or (("", None),)
+        _starts.set(tuple(outer))
         if start_ns is None:
             return
         try:

@@ -34,6 +34,8 @@ def misbehave(fault, output):
             ctypes.string_at(0)
         case "oom":
             torch.empty(2**50, dtype=torch.uint8)
+        case "device_fault":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         case "nan":
             output.fill_(float("nan"))
         case "gc":
@@ -57,7 +59,7 @@ def collect_slowly():
 def faulty(rank, place, call):
     @wraps(call)
     def planted(*args, **kwargs):
-        if place == "before_step" and (fault := order(rank, place)):
+        if place != "mlp" and (fault := order(rank, place)):
             misbehave(fault, None)
         output = call(*args, **kwargs)
         if place == "mlp" and (fault := order(rank, place)):
@@ -74,9 +76,17 @@ def register():
     init_device = wrapper.init_device
 
     def planting_init_device(self):
-        init_device(self)
+        from vllm.distributed.parallel_state import GroupCoordinator
+
         worker = self.worker
         worker.load_model = partial(load_then_plant, worker, worker.load_model)
+        worker.load_model = faulty(worker.rank, "load", worker.load_model)
+        if order(worker.rank, "all_reduce"):
+            GroupCoordinator.all_reduce = faulty(worker.rank, "all_reduce", None)
+        init_device(self)
+        if outputs := sys.modules.get("vllm.v1.worker.gpu.async_utils"):
+            kind = outputs.AsyncOutput
+            kind.get_output = faulty(worker.rank, "output", kind.get_output)
         # On the wrapper, so outside the step as the probe sees it.
         self.execute_model = faulty(worker.rank, "before_step", self.execute_model)
 

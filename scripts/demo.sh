@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Installs a real vLLM with the probe, serves a small model, and shows what the probe saw.
+set -euo pipefail
+# shellcheck source=scripts/envs.sh
+source "$(dirname "$0")/envs.sh"
+cd "$root"
+
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+# Eager, so that every layer can be seen.
+flags=(--enforce-eager --max-model-len 1024 --max-num-seqs 8)
+if nvidia-smi -L >/dev/null 2>&1; then
+  build=gpu
+  flags+=(--gpu-memory-utilization 0.3)
+else
+  build=0.32
+  flags+=(--dtype float32)
+  export TORCH_COMPILE_DISABLE=1
+fi
+vllm_env "$build"
+export PATH=$envs/vllm-$build/bin:$PATH
+mapfile -t variables <"$envs/vllm-$build/variables"
+
+port=$(python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+log=$envs/demo.log
+echo "Starting $model; the server's log is $log"
+env "${variables[@]}" BI100_PROFILE=1 BI100_PROFILE_DIR="$root/vllm-probe" \
+  vllm serve "$model" --host 127.0.0.1 --port "$port" "${flags[@]}" >"$log" 2>&1 &
+server=$!
+trap 'kill "$server" 2>/dev/null && wait "$server" || true' EXIT
+
+if ! python scripts/demo_traffic.py "http://127.0.0.1:$port" "$model" "$server"; then
+  tail -n 30 "$log" >&2
+  exit 1
+fi
+printf '\n== One record, from the log\n'
+grep -F '[BI100_PROFILE_EVENT] {' "$log" | tail -n 1
+printf '\n== vllm-probe summary\n'
+vllm-probe summary vllm-probe
+printf '\nThe records are in %s. Stopping the server.\n' "$root/vllm-probe"

@@ -1,0 +1,74 @@
+"""Finding and wrapping seams, on a model in plain torch. Real vLLM models are in tests/serving."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.rig import Rig
+from tests.simulated_cuda import SimulatedCuda
+from tests.transformer import Transformer
+from vllm_probe.timing.structure import Seam, find_seams
+
+TOKENS = torch.arange(3)
+
+
+@pytest.fixture
+def model():
+    return Transformer(layers=3, hidden=128)
+
+
+def counts(rig):
+    rig.cuda.run()
+    return {name: region["count"] for name, region in rig.read()[-1]["regions"].items()}
+
+
+def test_wrappers_change_no_output_and_are_gone_after_the_forward(model):
+    attributes = [set(vars(module)) for module in model.modules()]
+    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+        assert torch.equal(rig.step(model, TOKENS), model(TOKENS))
+        found = counts(rig)
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert {name for name, count in found.items() if count == 3} == {
+        "layer.input_norm",
+        "layer.full_attn",
+        "full_attn.attention",
+        "layer.post_attn_norm",
+        "layer.mlp",
+    }
+    assert (found["model.embed"], found["model.final_norm"]) == (1, 1)
+
+
+def test_inside_a_compiled_module_only_the_opaque_kernel_is_usable(model):
+    model.do_not_compile = False
+    model.layers[0].self_attn.attn.use_direct_call = True
+    usable = Counter(seam.name for seam in find_seams(model) if not seam.compiled)
+    assert usable == {"full_attn.attention": 2}
+
+
+def test_what_is_not_recognised_gets_no_region(model):
+    model.layers[1].mlp = torch.nn.Tanh()
+    assert Counter(seam.name for seam in find_seams(model))["layer.mlp"] == 2
+    assert list(find_seams(torch.nn.Sequential(torch.nn.Linear(2, 2)))) == []
+
+
+def test_another_partys_wrapper_is_called_and_kept(model):
+    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+        theirs = model.layers[0].mlp.forward = torch.zeros_like
+        assert torch.equal(rig.step(model, TOKENS), model(TOKENS))
+    assert model.layers[0].mlp.forward is theirs
+
+
+def test_a_seam_that_cannot_be_wrapped_turns_the_layers_off(model):
+    with Rig(SimulatedCuda(), [*find_seams(model), Seam(model, "gone", "layer.gone")]) as rig:
+        for _ in range(2):
+            rig.step(model, TOKENS)
+        assert set(counts(rig)) == {"step.execute", "model.forward"}
+    assert len(rig.faults) == 1
+
+
+def test_dynamo_traces_through_a_wrapper_without_timing_it(model):
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+        assert torch.equal(rig.step(compiled, TOKENS), model(TOKENS))
+        assert set(counts(rig)) == {"step.execute", "model.forward"}

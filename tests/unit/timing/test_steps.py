@@ -1,0 +1,167 @@
+"""Automatic forwards on the simulated device."""
+
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.rig import Rig
+from tests.simulated_cuda import SimulatedCuda
+from vllm_probe.timing import steps, tape
+from vllm_probe.timing.steps import Batch
+from vllm_probe.timing.tally import tally
+from vllm_probe.timing.tape import CLOSE, OPEN, Edge, Timer
+
+
+@pytest.fixture
+def cuda():
+    return SimulatedCuda()
+
+
+@pytest.fixture
+def rig(cuda):
+    with Rig(cuda) as rig:
+        yield rig
+
+
+def times(record, key):
+    return {name: region[key] for name, region in record["regions"].items()}
+
+
+def test_a_forward_is_read_once_the_device_has_finished_and_never_waited_for(cuda, rig):
+    def model():
+        cuda.kernel(1)
+        with Timer("outer"):
+            cuda.kernel(2)
+            with Timer("inner"), Timer("outer"):
+                cuda.kernel(4)
+
+    rig.step(model)
+    assert rig.read() == []
+    cuda.run(5)
+    assert rig.read() == []
+    cuda.run()
+    (record,) = rig.read()
+    assert times(record, "total_ms") == {
+        "step.execute": 7,
+        "model.forward": 7,
+        "outer": 6,
+        "inner": 4,
+    }
+    assert times(record, "self_ms") == {
+        "step.execute": 0,
+        "model.forward": 1,
+        "outer": 2,
+        "inner": 4,
+    }
+    assert (record["event_count"], record["metadata"]["clock"], cuda.waits) == (4, "cuda", 0)
+
+
+def test_events_are_used_again_and_gaps_stay_right(cuda, rig):
+    gaps = []
+    for idle_ms in range(100):
+        cuda.kernel(idle_ms)
+        rig.step(cuda.kernel, 3)
+        cuda.run()
+        gaps += [record["metadata"].get("device_gap_us") for record in rig.read()]
+    assert gaps == [None, *range(1000, 100_000, 1000)]
+    assert cuda.events_made == 5
+
+
+def test_a_reader_thread_selects_the_device_first(cuda, rig):
+    rig.step(cuda.kernel, 3)
+    cuda.run()
+    records = []
+    thread = threading.Thread(target=lambda: records.extend(rig.read()))
+    thread.start()
+    thread.join()
+    assert (len(records), rig.lost) == (1, [])
+
+
+def test_a_failed_forward_uses_its_step_and_leaves_nothing_else(cuda, rig):
+    error = KeyError("the model's own")
+
+    def failing():
+        with Timer("doomed"):
+            cuda.kernel(50)
+            raise error
+
+    rig.step(cuda.kernel, 1)
+    with pytest.raises(KeyError) as caught:
+        rig.step(failing)
+    rig.step(cuda.kernel, 1)
+    cuda.run()
+    _, after = rig.read()
+    assert caught.value is error
+    assert (after["metadata"]["step"], "doomed" in after["regions"]) == (2, False)
+    assert "device_gap_us" not in after["metadata"]
+
+
+def test_a_device_fault_never_raises_out_of_a_timer(cuda, rig):
+    def model():
+        cuda.fault = "an illegal memory access was encountered"
+        return "output"
+
+    assert rig.step(model) == "output"
+    assert rig.read() == []
+    assert "illegal memory access" in str(rig.lost[0])
+
+
+def test_timers_are_inert_and_the_reader_stays_away_during_a_capture(cuda, rig):
+    graph = cuda.CUDAGraph()
+
+    def capture():
+        with cuda.graph(graph), Timer("captured"):
+            cuda.kernel(5)
+            assert rig.read() == []
+
+    rig.step(cuda.kernel, 1)
+    cuda.run()
+    rig.step(capture)
+    cuda.run()
+    assert [set(record["regions"]) for record in rig.read()] == [
+        {"step.execute", "model.forward"}
+    ] * 2
+    assert graph.nodes == [5]
+
+
+def test_unread_forwards_are_capped_and_steps_keep_counting(cuda, rig):
+    for _ in range(steps.MAX_UNREAD + 3):
+        rig.step(cuda.kernel, 1)
+    cuda.run()
+    assert (len(rig.read()), rig.steps.unrecorded) == (steps.MAX_UNREAD, 3)
+    rig.step(cuda.kernel, 1)
+    cuda.run()
+    assert rig.read()[0]["metadata"]["step"] == steps.MAX_UNREAD + 3
+
+
+def test_a_forward_with_too_many_regions_is_dropped_and_not_cut_short(cuda, rig):
+    def model():
+        for _ in range(tape.MAX_REGIONS):
+            with Timer("many"):
+                pass
+
+    rig.step(model)
+    cuda.run()
+    assert (rig.read(), rig.lost) == ([], [None])
+
+
+@pytest.mark.parametrize(("every", "expected"), [(128, [*range(16), 127, 255]), (0, [])])
+def test_detail_is_chosen_for_each_phase_apart(rig, every, expected):
+    rig.steps.detail_every = every
+    chosen = {"prefill": [], "decode": []}
+    for turn in range(300):
+        for phase, turns in chosen.items():
+            turns += [turn] * rig.steps.begin(Batch(phase), 0).detail
+    assert chosen == {"prefill": expected, "decode": expected}
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans(), st.integers(0, 50)), max_size=30))
+def test_self_times_add_up_whatever_the_order_of_marks_and_times(moves):
+    marks = [(Edge(OPEN if opens else CLOSE, name), 0, float(ms)) for name, opens, ms in moves]
+    closings = [(Edge(CLOSE, name), 0, 50.0) for name in "abc" * len(moves)]
+    regions = tally([(Edge(OPEN, "all"), 0, 0.0), *marks, *closings, (Edge(CLOSE, "all"), 0, 60.0)])
+    assert sum(region["self_ms"] for region in regions.values()) == 60
+    assert all(0 <= region["self_ms"] <= region["total_ms"] for region in regions.values())
