@@ -74,9 +74,7 @@ def main():
                 own_s = server.metric(
                     "vllm_probe_overhead_seconds_total", thread=thread, tp_rank="0"
                 )
-                print(
-                    f"By its own count, the worker's {thread} cost: {own_s / forwards * 1e6:.0f} us a forward"
-                )
+                print(f"By its own count, {thread}: {own_s / forwards * 1e6:.0f} us a forward")
             compare(server, switch, "torch", max(2, rounds // 15))
 
 

@@ -17,6 +17,7 @@ from statistics import median
 from types import SimpleNamespace
 
 import psutil
+import torch  # noqa: F401  A worker has it, and each timer asks it whether Dynamo is tracing.
 
 import vllm_probe
 from vllm_probe.host import batch
@@ -190,7 +191,7 @@ def compare(title, worker, body, forwards, target, rounds):
     baseline_us, probe_us, ratio, behind_us = map(median, zip(*rows, strict=True))
     print(
         f"{title}: baseline {baseline_us:.1f} us, probe {probe_us:.1f} us, ratio {ratio:.2f} "
-        f"(target {target}); background {behind_us:.1f} us, {behind_us / baseline_us:.2f} of the baseline"
+        f"(target {target}); background {behind_us:.1f} us, ratio {behind_us / baseline_us:.2f}"
     )
 
 

@@ -20,10 +20,11 @@ class Rig:
         self.cuda, self.seams = cuda, list(seams)
         self.faults, self.lost = [], []
         self.patches, self.gate = Patches(), CaptureGate()
-        self.gate.install(cuda.CUDAGraph, self.patches)
+        clock = CudaClock(cuda, 0)
+        self.gate.install(clock, self.patches)
         marker = SimpleNamespace(enter=lambda *_: None, leave=bool)
         gc = SimpleNamespace(total_ns=0, step=None)
-        self.steps = Steps(CudaClock(cuda, 0), marker, gc, detail_every, self.faults.append)
+        self.steps = Steps(clock, marker, gc, detail_every, self.faults.append)
         self.steps.layers = LayerWrappers(self.seams, lambda seam: Timer(seam.name))
         self.reader = Reader(self.steps, 0, {}, self.lost.append)
         self._execute, self._model = Timer(EXECUTE), Timer(MODEL)

@@ -94,7 +94,7 @@ class Manual:
     @contextmanager
     def transaction(self, name: str) -> Iterator[None]:
         outer = current.get()
-        if outer is not None and outer.open:
+        if outer.open:
             with self._joined(outer):
                 yield
             return
@@ -103,7 +103,7 @@ class Manual:
         try:
             yield
         finally:
-            tape.open = False
+            tape.close()
             current.reset(token)
         if not tape.flushed:
             raise RuntimeError(f"{name} returned without calling bi100_profile_flush")
@@ -140,7 +140,7 @@ class Manual:
         if tape.error:
             log.warn_once(f"A forward's record is lost: a timer failed with {tape.error!r:.200}")
             return None
-        if not tape.marks or tape.capturing():
+        if not tape.marks or tape.clock.capturing():
             return None
         events = tape.marks[2::3]
         tape.clock.wait(events)
@@ -166,7 +166,7 @@ class Manual:
 
     def _tape(self) -> Tape:
         tape = current.get()
-        if tape is not None and tape.open:
+        if tape.open:
             return tape
         loose: Tape | None = getattr(self._loose, "tape", None)
         if loose is None or not (loose.marks or loose.counts or loose.error):

@@ -1,4 +1,4 @@
-"""Measurements on a real GPU. The tests hold them to limits, and scripts/gpu_check.py prints them."""
+"""Measurements on a real GPU. The tests hold them to limits; scripts/gpu_check.py prints them."""
 
 import contextlib
 import functools

@@ -190,17 +190,17 @@ def test_a_fault_that_surfaces_in_the_async_output(tmp_path):
 
 @pytest.mark.parametrize(("do", "kind"), [("oom", "oom"), ("segfault", "worker_died")])
 def test_a_rank_that_fails_while_it_loads(tmp_path, do, kind):
-    with Server("0.32", tmp_path, "dense", "-tp", 2, faults=True) as server:
-        with server.fault(rank=1, place="load", do=do):
-            server.process.wait(300)
+    server = Server("0.32", tmp_path, "dense", "-tp", 2, faults=True)
+    with server, server.fault(rank=1, place="load", do=do):
+        server.process.wait(300)
     assert server.bundles(kind)[0]["process"]["startup_phase"] == "load_model"
     checks.assert_explained(server.folder, kind, 1)
 
 
 def test_an_all_reduce_check_that_never_returns_is_named(tmp_path):
     settings = {"BI100_PROFILE_NCCL_CHECK": 1, "BI100_PROFILE_HANG_SECONDS": 5}
-    with Server("0.32", tmp_path, "dense", "-tp", 2, faults=True, **settings) as server:
-        with server.fault(rank=1, place="all_reduce", do="sleep", seconds=300):
-            (bundle,) = until(lambda: server.directory.exists() and server.bundles(), 300, "bundle")
+    server = Server("0.32", tmp_path, "dense", "-tp", 2, faults=True, **settings)
+    with server, server.fault(rank=1, place="all_reduce", do="sleep", seconds=300):
+        (bundle,) = until(lambda: server.directory.exists() and server.bundles(), 300, "bundle")
     assert "all-reduce check had not finished" in bundle["error"]["message"]
     assert bundle["process"]["tp_rank"] == 1

@@ -29,7 +29,8 @@ def folder(tmp_path_factory):
 
 class TestDenseModel:
     @pytest.fixture(scope="class")
-    def server(self, folder):
+    @classmethod
+    def server(cls, folder):
         settings = {"BI100_PROFILE_HANG_SECONDS": HANG_S, "BI100_PROFILE_NAN_CHECK": 1}
         settings |= {"BI100_PROFILE_DETAIL_EVERY": 1, "HF_TOKEN": HF_TOKEN}
         with Server("0.32", folder, "dense", "-tp", 2, faults=True, **settings) as server:
@@ -66,7 +67,7 @@ class TestDenseModel:
             assert server.complete(tokens=4)["usage"]["completion_tokens"] == 4
             checks.bundle_within(server, "nan", time.monotonic())
         first = [b for b in server.bundles("nan") if b["process"]["tp_rank"] == 1]
-        assert [bundle["module"] for bundle in first].count("model.layers.1.mlp") == 1
+        assert [bundle["module"] for bundle in first] == ["model.layers.1.mlp"]
         checks.assert_explained(server.folder, "nan", 1)
 
     def test_a_rank_stuck_with_the_gil_is_reported_and_then_cleared(self, server):
@@ -99,7 +100,8 @@ class TestDenseModel:
 
 class TestRestartWithExperts:
     @pytest.fixture(scope="class")
-    def server(self, folder):
+    @classmethod
+    def server(cls, folder):
         settings = {"BI100_PROFILE_FILTER": "layer.*, model.*,full_attn.*", "HF_TOKEN": HF_TOKEN}
         with Server("0.32", folder, "moe", "-tp", 2, faults=True, **settings) as server:
             yield server.ready()

@@ -105,7 +105,9 @@ def test_the_ray_patch_fits_and_passes_the_variables_on(fork):
     scope = {
         "os": SimpleNamespace(environ={"BI100_PROFILE": "1", "HF_TOKEN": "stays"}),
         "envs": SimpleNamespace(VLLM_TRACE_FUNCTION=0, VLLM_ATTENTION_BACKEND=None),
-        "node_gpus": [[0]], "node_id": 0, "VLLM_INSTANCE_ID": "id",
+        "node_gpus": [[0]],
+        "node_id": 0,
+        "VLLM_INSTANCE_ID": "id",
     }
     passed = eval(ast.unparse(variables), scope)
     assert (passed["BI100_PROFILE"], "HF_TOKEN" in passed) == ("1", False)

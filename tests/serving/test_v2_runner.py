@@ -14,7 +14,8 @@ from tests.serving.server import HF_TOKEN, ROOT, Server, probe_json, read_series
 
 class TestTwoRanks:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("v2-tp2")
         settings = {"BI100_PROFILE_NCCL_CHECK": 1, "BI100_PROFILE_MAXMB": 5, "HF_TOKEN": HF_TOKEN}
         flags = ("-tp", 2, *checks.CHUNKED)
@@ -22,7 +23,8 @@ class TestTwoRanks:
             yield server.ready()
 
     @pytest.fixture(scope="class")
-    def traffic(self, server):
+    @classmethod
+    def traffic(cls, server):
         assert server.records() == [], "warm-up is left out"
         return checks.mixed_traffic(server)
 
@@ -123,7 +125,9 @@ class TestTwoRanks:
         assert len(bundle["metrics_tail"]) == min(50, len(server.records()) // 2)
         assert bundle["all_reduce_checks"][0]["status"] == "UNKNOWN"
         until(lambda: server.metric("vllm_probe_crashes_total", kind="oom"), 5, "crash metric")
-        server.stop()
+        # It will not exit while the client still waits, so leave it to the fixture's kill.
+        server.process.terminate()
+        until(lambda: "engine client stopped" in server.log, 30, "stop")
         checks.assert_explained(server.folder, "oom", 1)
         checks.assert_explained(server.log_path, "oom", 1)
         checks.assert_nothing_private(server)

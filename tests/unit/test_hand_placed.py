@@ -244,6 +244,8 @@ def test_the_closing_synchronize_does_not_hide_the_bodys_exception(configure, cu
 @pytest.mark.parametrize("mode", ["event", "sync"])
 def test_timers_and_flushes_leave_a_capture_alone(configure, cuda, mode):
     configure(MODE=mode)
+    region("fills_the_pool")
+    flushed()
     graph = cuda.CUDAGraph()
     with cuda.graph(graph):
         with timer("captured"):

@@ -18,6 +18,8 @@ class NanCheck:
         self._hooks: list[Any] = []
         self._tokens: int | None = None
         self._flags: list[tuple[str, Any]] = []
+        # How many outputs came before the last bad one that was found.
+        self.position = 0
 
     def install(self) -> None:
         if not self._hooks:
@@ -43,7 +45,9 @@ class NanCheck:
         # A device fault is for the model's own next call to raise.
         with suppress(Exception):
             fine = torch.stack([flag.to(device) for _, flag in flags]).tolist()
-            return next((name for (name, _), ok in zip(flags, fine, strict=True) if not ok), None)
+            if not all(fine):
+                self.position = fine.index(False)
+                return flags[self.position][0]
         return None
 
     def _queue(self, name: str, masks: bool, output: object) -> None:

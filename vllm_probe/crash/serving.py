@@ -71,10 +71,11 @@ def error_bundle(
 
 
 @_never_raises("nan")
-def nan_bundle(origin: Origin, state: State, module: str) -> _Bundle:
+def nan_bundle(origin: Origin, state: State, module: str, position: int = 0) -> _Bundle:
     message = f"The first output that is not finite came from module {module}"
     stated = {"type": "NonFiniteOutput", "kind": "nan"}
-    return _bundle(origin, state, message, stated, own=True, event="nan", module=module)
+    place: dict[str, Any] = {"module": module, "module_position": position}
+    return _bundle(origin, state, message, stated, own=True, event="nan", **place)
 
 
 @_never_raises("worker_died")

@@ -36,6 +36,8 @@ class _Event:
     handicap_seconds: float = 0
     process: tuple[str, int] | None = None
     death: bool = False
+    # Of a NaN: the step, the pipeline stage and the position in the forward.
+    place: tuple[int, int, int] = (0, 0, 0)
 
 
 def bundles_verdict(bundles: dict[Path, Bundle]) -> Verdict:
@@ -103,7 +105,8 @@ def _conclude(
         )
         return explained, event.seconds + event.handicap_seconds
 
-    survived = sorted(survived, key=lambda event: event.seconds)
+    # A NaN reaches the other ranks through the next all-reduce, and any may report it first.
+    survived = sorted(survived, key=lambda event: (event.place, event.seconds))
     if fatal:
         cause, *rest = (event.finding for event in sorted(fatal, key=order))
         notes += [f"Serving went on after {event.finding.describe()}" for event in survived[:3]]
@@ -144,7 +147,12 @@ def _bundle_events(
             continue
         identity = (process.host, process.pid) if process else None
         event = _Event(finding, seconds, _handicap(bundle), identity, bundle.event == "death")
-        (survived if bundle.event == "nan" else fatal).append(event)
+        if bundle.event == "nan":
+            step = bundle.in_flight.step if bundle.in_flight else 0
+            place = step, finding.pp_rank or 0, bundle.module_position or 0
+            survived.append(replace(event, place=place))
+        else:
+            fatal.append(event)
     return fatal, survived
 
 

@@ -70,12 +70,13 @@ class Failures:
             if not Members(self._probe).failure_reported:
                 self.error(error)
 
-    def nan(self, module: str, in_flight: InFlight) -> None:
+    def nan(self, module: str, position: int, in_flight: InFlight) -> None:
         self._probe.ledger.add("crashes_total", ("nan",))
-        if self._is_news("nan", module):
+        # Only the first: it stays in the KV cache, and turns up in other modules from then on.
+        if self._is_news("nan", None):
             state = self._probe.state()
             state.in_flight = in_flight
-            self.write(nan_bundle(self.origin, state, module), ends_server=False)
+            self.write(nan_bundle(self.origin, state, module, position), ends_server=False)
 
     def look_for_deaths(self, members: Members) -> None:
         """For a death that no parent reports: the API server's, or a Ray worker's."""

@@ -40,9 +40,9 @@ class Recorder:
         self.patches = Patches()
         self.gate = CaptureGate()
         if isinstance(device_clock, CudaClock):
-            self.gate.install(device_clock.cuda.CUDAGraph, self.patches)
+            self.gate.install(device_clock, self.patches)
         # In sync mode each timer waits for the device, so the host's clock tells the device's time.
-        clock = HostClock(device_clock.capturing) if settings.mode == "sync" else device_clock
+        clock = HostClock() if settings.mode == "sync" else device_clock
         self.steps = Steps(
             clock, probe.segment, probe.gc, settings.detail_every, partial(probe.fault, "layers")
         )
@@ -113,7 +113,8 @@ class Recorder:
         try:
             self.steps.finish(forward)
             if self.nan_check and (module := self.nan_check.first_bad_module()):
-                self._failures.nan(module, _described(forward, **particulars()))
+                in_flight = _described(forward, **particulars())
+                self._failures.nan(module, self.nan_check.position, in_flight)
         except Exception as error:
             self.nan_check = None
             self._probe.fault("nan_check", error)

@@ -83,5 +83,6 @@ class Bundle(Saved):
     exit_signal: int | None = None
     hang: Hang | None = None
     module: str | None = None
+    module_position: int | None = None
     memory_snapshot: str | None = None
     all_reduce_checks: list[Any] = []  # noqa: RUF012

@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
+from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.patches import Patches
 
 # How long a capture waits for the reader to put down one forward.
@@ -19,16 +20,18 @@ class CaptureGate:
         self.lock = threading.Lock()
         self.graph: Any = None
 
-    def install(self, graph_class: type, patches: Patches) -> None:
-        patches.wrap(graph_class, "capture_begin", self._wrap_begin)
-        patches.wrap(graph_class, "capture_end", self._wrap_end)
+    def install(self, clock: CudaClock, patches: Patches) -> None:
+        patches.wrap(clock.cuda.CUDAGraph, "capture_begin", partial(self._wrap_begin, clock))
+        patches.wrap(clock.cuda.CUDAGraph, "capture_end", self._wrap_end)
+        clock.told_of_captures = True
 
-    def _wrap_begin(self, begin: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap_begin(self, clock: CudaClock, begin: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(begin)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
             outer, self.graph = self.graph, graph
             if self.lock.acquire(timeout=HANDOVER_S):
                 self.lock.release()
+            clock.capture_begins()
             try:
                 return begin(graph, *args, **kwargs)
             except BaseException:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any, Protocol
@@ -16,8 +16,9 @@ class Clock(Protocol):
     capturing: Callable[[], bool]
     new_event: Callable[[], Any]
 
-    def supply(self, limit: int) -> Iterator[Any]:
-        """Up to `limit` unused events. A step raises IndexError while the pool is empty."""
+    def supply(self, limit: int) -> Callable[[], Any]:
+        """The quick way to an unused event. It raises IndexError or StopIteration when it has
+        none: during a capture, and at the latest after about `limit` events."""
 
     def finished(self, events: Sequence[Any]) -> bool: ...
 
@@ -39,13 +40,13 @@ class HostClock:
 
     name = "host"
 
-    def __init__(self, capturing: Callable[[], bool] = bool) -> None:
-        self.capturing = capturing
+    def __init__(self) -> None:
+        self.capturing: Callable[[], bool] = bool
         self.new_event: Callable[[], Any] = _NoEvent
         self._event = _NoEvent()
 
-    def supply(self, limit: int) -> Iterator[Any]:
-        return repeat(self._event, limit)
+    def supply(self, limit: int) -> Callable[[], Any]:
+        return repeat(self._event, limit).__next__
 
     def finished(self, events: Sequence[Any]) -> bool:
         return True
@@ -72,6 +73,7 @@ class CudaClock:
         self.capturing: Callable[[], bool] = cuda.is_current_stream_capturing
         self.new_event: Callable[[], Any] = partial(cuda.Event, enable_timing=True)
         self._pool: deque[Any] = deque(maxlen=MAX_POOLED_EVENTS)
+        self.told_of_captures = False
         self._thread = threading.local()
 
     def select_device(self) -> None:
@@ -80,9 +82,17 @@ class CudaClock:
             self.cuda.set_device(self.device)
             self._thread.selected = True
 
-    def supply(self, limit: int) -> Iterator[Any]:
-        # All in C, and unlike a generator it carries on after raising.
-        return map(deque.pop, repeat(self._pool, limit))
+    def supply(self, limit: int) -> Callable[[], Any]:
+        return self._pool.pop if self.told_of_captures else self._pop_outside_capture
+
+    def _pop_outside_capture(self) -> Any:
+        if self.capturing():
+            raise IndexError
+        return self._pool.pop()
+
+    def capture_begins(self) -> None:
+        """With the pool empty every mark takes the slow way, which asks about the capture."""
+        self._pool.clear()
 
     def finished(self, events: Sequence[Any]) -> bool:
         # The last event vouches only for its own stream, but it is the likeliest to say no.

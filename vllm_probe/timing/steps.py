@@ -106,7 +106,8 @@ class Steps:
         every = self.detail_every
         detail = self.recording and every > 0 and (seen <= DETAILED_AT_FIRST or seen % every == 0)
         forward = Forward(self.clock, self.next_step, batch, detail)
-        forward.open = self.recording
+        if not self.recording:
+            forward.close()
         forward.overhead_ns = forward.start_ns - entered_ns
         self.next_step += 1
         return forward
@@ -156,7 +157,8 @@ class Steps:
             self.fault(error)
 
     def finish(self, forward: Forward) -> None:
-        recorded, forward.open = forward.open, False
+        recorded = forward.open
+        forward.close()
         if recorded and len(self.unread) < MAX_UNREAD:
             self.unread.append(forward)
         else:

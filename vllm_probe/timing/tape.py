@@ -1,11 +1,12 @@
 """What the serving thread writes during a forward, and the timer that writes it."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
-from vllm_probe.timing.clocks import Clock
+from vllm_probe.timing.clocks import Clock, HostClock
 
 EXECUTE = "step.execute"
 SAMPLE = "step.sample"
@@ -30,25 +31,26 @@ class Edge(NamedTuple):
     in_graph: bool = False
 
 
+_NO_EVENTS: Callable[[], Any] = deque[Any]().pop
+
+
 class Tape:
     """A flat list of marks, three items each: an edge, the host's time and an event."""
 
     __slots__ = (
-        "capturing",
         "clock",
         "counts",
         "dropped",
         "error",
-        "events",
         "flushed",
         "marks",
         "open",
         "skipped",
+        "take",
     )
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self.capturing: Callable[[], bool] = clock.capturing
         self.open = True
         self.flushed = False
         self.rewind()
@@ -56,43 +58,44 @@ class Tape:
     def rewind(self) -> None:
         self.marks: list[Any] = []
         self.counts: list[tuple[str, dict[str, Value]]] = []
-        self.events: Iterator[Any] = self.clock.supply(2 * MAX_REGIONS)
+        self.take = self.clock.supply(2 * MAX_REGIONS)
         self.error: Exception | None = None
         self.dropped = 0
         # Regions now open that began after the tape was full.
         self.skipped = 0
 
-    def mark(self, edge: Any) -> None:
-        try:
-            if self.capturing():
-                return
-            event = next(self.events)
-            event.record()
-        except Exception as obstacle:
-            self.mark_despite(obstacle, edge)
-        else:
-            self.marks += (edge, perf_counter_ns(), event)
+    def close(self) -> None:
+        self.open = False
+        self.take = _NO_EVENTS
 
-    def mark_despite(self, obstacle: Exception, edge: Any) -> None:
-        """The rare cases: an empty pool, a full tape, a failed device. Never raises."""
-        if isinstance(obstacle, StopIteration):
-            if getattr(edge, "kind", None) != CLOSE:
-                self.skipped += isinstance(edge, Edge)
-                self.dropped += 1
-                return
-            if self.skipped:
-                self.skipped -= 1
-                return
-        elif not isinstance(obstacle, IndexError):
-            self.error = obstacle
-            return
+    def mark(self, edge: Any) -> None:
+        """Never raises: the device's error is for the model's own next call to report."""
         try:
-            event = self.clock.new_event()
+            try:
+                event = self.take()
+            except (IndexError, StopIteration):
+                if self.clock.capturing() or not self._has_room_for(edge):
+                    return
+                event = self.clock.new_event()
             event.record()
         except Exception as error:
             self.error = error
         else:
             self.marks += (edge, perf_counter_ns(), event)
+
+    def _has_room_for(self, edge: Any) -> bool:
+        """On a full tape, only the regions that began in time may still end."""
+        if len(self.marks) < 3 * 2 * MAX_REGIONS:
+            return True
+        self.take = _NO_EVENTS
+        if getattr(edge, "kind", None) != CLOSE:
+            self.skipped += isinstance(edge, Edge)
+            self.dropped += 1
+            return False
+        if self.skipped:
+            self.skipped -= 1
+            return False
+        return True
 
     def count(self, name: str, metadata: dict[str, Value]) -> None:
         if len(self.counts) < MAX_COUNTS:
@@ -101,7 +104,10 @@ class Tape:
             self.dropped += 1
 
 
-current: ContextVar[Tape | None] = ContextVar("vllm_probe_tape", default=None)
+# Outside any forward there is a closed tape, which spares the timers a test for None.
+_NO_FORWARD = Tape(HostClock())
+_NO_FORWARD.close()
+current: ContextVar[Tape] = ContextVar("vllm_probe_tape", default=_NO_FORWARD)
 _current = current.get
 
 
@@ -117,31 +123,29 @@ class Timer:
         self.closing = Edge(CLOSE, name, alias)
         self.outside = outside
 
-    # Tape.mark is written out in both methods: the call would add a quarter to a region's cost.
+    # Both write out the usual case of Tape.mark, since a call would add a quarter to its cost.
     def __enter__(self) -> None:
         tape = _current()
-        if tape is None or not tape.open:
-            if self.outside:
-                self.outside(self.opening)
-            return
         try:
-            if not tape.capturing():
-                event = next(tape.events)
-                event.record()
-                tape.marks += (self.opening, perf_counter_ns(), event)
-        except Exception as obstacle:
-            tape.mark_despite(obstacle, self.opening)
+            event = tape.take()
+            event.record()
+        except Exception:
+            self._mark_slowly(tape, self.opening)
+        else:
+            tape.marks += (self.opening, perf_counter_ns(), event)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         tape = _current()
-        if tape is None or not tape.open:
-            if self.outside:
-                self.outside(self.closing)
-            return
         try:
-            if not tape.capturing():
-                event = next(tape.events)
-                event.record()
-                tape.marks += (self.closing, perf_counter_ns(), event)
-        except Exception as obstacle:
-            tape.mark_despite(obstacle, self.closing)
+            event = tape.take()
+            event.record()
+        except Exception:
+            self._mark_slowly(tape, self.closing)
+        else:
+            tape.marks += (self.closing, perf_counter_ns(), event)
+
+    def _mark_slowly(self, tape: Tape, edge: Edge) -> None:
+        if tape.open:
+            tape.mark(edge)
+        elif self.outside:
+            self.outside(edge)

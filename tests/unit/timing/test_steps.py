@@ -116,6 +116,11 @@ def test_timers_are_inert_and_the_reader_stays_away_during_a_capture(cuda, rig):
             cuda.kernel(5)
             assert rig.read() == []
 
+    # Enough to leave events in the pool.
+    for _ in range(3):
+        rig.step(cuda.kernel, 1)
+    cuda.run()
+    rig.read()
     rig.step(cuda.kernel, 1)
     cuda.run()
     rig.step(capture)
