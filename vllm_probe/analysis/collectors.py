@@ -42,7 +42,7 @@ def json_value(text: str | bytes) -> Any:
     """The JSON value of a text, or None if it has none."""
     try:
         return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 

@@ -78,6 +78,8 @@ def open_database() -> Iterator[Database]:
                 # Each thread has buffers of its own, which must fit in that limit.
                 "threads": min(os.cpu_count() or 1, 4),
                 "temp_directory": scratch,
+                # Records are known by their rowid, which a checkpoint would change.
+                "checkpoint_threshold": "100TB",
                 "autoinstall_known_extensions": False,
             }
             with duckdb.connect(config=config) as connection:

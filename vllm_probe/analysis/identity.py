@@ -7,11 +7,11 @@ from vllm_probe.analysis.records import Writer
 
 _AUTOMATIC_COPIES = """
 WITH repeated AS (
-    SELECT run, host, pid, tp_rank, step, min(id) AS first FROM parsed WHERE automatic
+    SELECT run, host, pid, tp_rank, step, min(rowid) AS first FROM parsed WHERE automatic
     GROUP BY ALL HAVING count(*) > 1
 )
-SELECT id FROM parsed JOIN repeated USING (run, host, pid, tp_rank, step)
-WHERE automatic AND id <> first
+SELECT parsed.rowid FROM parsed JOIN repeated USING (run, host, pid, tp_rank, step)
+WHERE automatic AND parsed.rowid <> first
 """
 
 # A hand-flushed record has no identity, and another forward_index in the log than in its file.
@@ -19,7 +19,7 @@ WHERE automatic AND id <> first
 # told apart by their index, so each counts as often as it occurs in the file that has it most.
 _HAND_COPIES = """
 WITH hand AS (
-    SELECT id, writer, file, logged, step,
+    SELECT parsed.rowid AS id, writer, file, logged, step,
         hash(tp_rank, phase, requests, tokens, context_len, time_unix_us,
             host_model_start_to_flush_ms, host_gap_since_previous_flush_ms,
             list_sum([hash(e.key, e.value.count, e.value.total_ms)
@@ -41,10 +41,10 @@ SELECT id FROM repeated ANTI JOIN kept USING (id)
 # A process whose index goes back has restarted. The nth life of each rank of a pod is one run.
 _NAME_HAND_RUNS = """
 WITH turns AS (
-    SELECT id, source, writers.pid, tp_rank,
+    SELECT parsed.rowid AS id, source, writers.pid, tp_rank,
         coalesce(kind = 'record' AND step <= lag(step) OVER process, false) AS restarted
     FROM parsed JOIN writers USING (writer) WHERE NOT automatic
-    WINDOW process AS (PARTITION BY source, writers.pid, tp_rank ORDER BY id)
+    WINDOW process AS (PARTITION BY source, writers.pid, tp_rank ORDER BY parsed.rowid)
 ), lives AS (
     SELECT *, sum(restarted::INTEGER) OVER (PARTITION BY source, pid, tp_rank ORDER BY id) AS life
     FROM turns
@@ -58,13 +58,13 @@ WITH turns AS (
         IS NOT DISTINCT FROM (r.source, r.pid, r.tp_rank, r.life)
 )
 UPDATE parsed SET run = named.run, pid = coalesce(parsed.pid, named.pid)
-FROM named WHERE parsed.id = named.id
+FROM named WHERE parsed.rowid = named.id
 """
 
 
 def settle_identities(database: Database, writers: dict[Writer, int]) -> int:
     """Delete the copies from `parsed` and give every record a `run`. Returns how many went."""
-    copies = database.row(f"DELETE FROM parsed WHERE id IN ({_AUTOMATIC_COPIES})")["Count"]
+    copies = database.row(f"DELETE FROM parsed WHERE rowid IN ({_AUTOMATIC_COPIES})")["Count"]
     if database.rows("SELECT 1 FROM parsed WHERE NOT automatic LIMIT 1"):
         table = [{"writer": number, **writer._asdict()} for writer, number in writers.items()]
         database.run(
@@ -73,6 +73,6 @@ def settle_identities(database: Database, writers: dict[Writer, int]) -> int:
             )[], recursive := true)""",
             table=msgspec.json.encode(table).decode(),
         )
-        copies += database.row(f"DELETE FROM parsed WHERE id IN ({_HAND_COPIES})")["Count"]
+        copies += database.row(f"DELETE FROM parsed WHERE rowid IN ({_HAND_COPIES})")["Count"]
         database.run(_NAME_HAND_RUNS)
     return int(copies)

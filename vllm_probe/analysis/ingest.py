@@ -23,7 +23,7 @@ def _select(verbatim: bool) -> str:
     """With `verbatim`, the whole metadata and the counters are kept too, which is slower."""
     return f"""
     WITH lines AS (
-        SELECT *, 0::BIGINT AS id,
+        SELECT *,
             {f"TRY_CAST(metadata AS {_METADATA})" if verbatim else "metadata"} AS m,
             regions['step.execute'] AS execute, regions['step.sample'] AS sample,
             regions['model.forward'] AS model
@@ -36,7 +36,7 @@ def _select(verbatim: bool) -> str:
                 regions: 'MAP(VARCHAR, {_REGION})', host_model_start_to_flush_ms: 'DOUBLE',
                 host_gap_since_previous_flush_ms: 'DOUBLE'}})
     )
-    SELECT id, coalesce(_writer, $writer) AS writer,
+    SELECT coalesce(_writer, $writer) AS writer,
         CASE
             WHEN _timer THEN 'timer'
             WHEN schema LIKE 'bi100-profile-event-v%'
@@ -76,7 +76,7 @@ def _select(verbatim: bool) -> str:
 
 
 class Ingest:
-    """Takes JSON lines in order. `id` in the table keeps that order."""
+    """Takes JSON lines in order. The table's `rowid` keeps that order."""
 
     def __init__(self, database: Database, schema: str, verbatim: bool) -> None:
         self._database = database
@@ -111,7 +111,6 @@ class Ingest:
             self.add(b"", self._writer)
         self._submit()
         self._wait()
-        self._database.run("UPDATE parsed SET id = rowid")
 
     def close(self) -> None:
         self._close_part()

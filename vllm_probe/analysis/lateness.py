@@ -8,12 +8,13 @@ from vllm_probe.analysis.database import Database, Row
 
 # A rank is named if it is late by this much at the median, and by half of it in most steps.
 # Ranks on CPUs share cores, and rank 0 has more to do there, so they need a wider margin.
-_MATERIAL_MS = "greatest(if(on_cpu, 2.5, 0.2), if(on_cpu, 0.15, 0.05) * typical_ms)"
+_MATERIAL_MS = "greatest(if(on_cpu, 2.5, 0.2), if(on_cpu, 0.1, 0.05) * typical_ms)"
 _CONSISTENT_SHARE = 0.8
 _MIN_STEPS = 5
-# Lateness that begins or ends during a long run is looked for in each eighth of it.
-_STRETCHES = 8
-_MIN_STRETCH_STEPS = {"collective_wait": 32, "arrival": 256}
+# Lateness that begins or ends during a run is looked for in each of several stretches of it.
+# In a short stretch it must be twice as large.
+_MAX_STRETCHES = 8
+_MIN_STRETCH_STEPS, _LONG_STRETCH_STEPS = 20, 256
 
 # A median needs no more records than this, so a longer run is thinned to whole steps.
 _MAX_ARRIVALS = 40_000
@@ -46,10 +47,11 @@ def _measure(database: Database, basis: str) -> list[Row]:
             FROM early GROUP BY ALL HAVING count(*) > 1
         ), groups AS (
             SELECT {_GROUP}, node, row_number() OVER (ORDER BY {_GROUP}, node) AS peers,
-                min(step) AS first, max(step) + 1 - min(step) AS span
+                min(step) AS first, max(step) + 1 - min(step) AS span,
+                least({_MAX_STRETCHES}, greatest(1, count(*) // 24)) AS stretches
             FROM together GROUP BY {_GROUP}, node
         )
-        SELECT peers, tp_rank, step, (step - first) * {_STRETCHES} // span AS stretch,
+        SELECT peers, tp_rank, step, (step - first) * stretches // span AS stretch,
             (sum_ms - early_ms) / (ranks - 1) - early_ms AS late_ms, forward_ms,
             coalesce(clock = 'host', false) AS on_cpu, {_GROUP}
         FROM early JOIN together USING ({_GROUP}, node, step) JOIN groups USING ({_GROUP}, node)""")
@@ -67,9 +69,10 @@ def _measure(database: Database, basis: str) -> list[Row]:
             FROM lateness JOIN limits USING (peers)
             GROUP BY GROUPING SETS ((peers, tp_rank), (peers, tp_rank, stretch))
         )
-        SELECT *, late_ms >= material_ms AND consistency >= {_CONSISTENT_SHARE} AS late
+        SELECT *, consistency >= {_CONSISTENT_SHARE} AND late_ms >= material_ms
+            * if(stretch IS NOT NULL AND steps < {_LONG_STRETCH_STEPS}, 2, 1) AS late
         FROM measured JOIN limits USING (peers)
-        WHERE steps >= if(stretch IS NULL, {_MIN_STEPS}, {_MIN_STRETCH_STEPS[basis]})
+        WHERE steps >= if(stretch IS NULL, {_MIN_STEPS}, {_MIN_STRETCH_STEPS})
         ORDER BY peers, tp_rank, stretch""")
 
 
@@ -133,7 +136,13 @@ def late_rank(database: Database) -> Row:
     ]
     for basis, rows in measured.items():
         if late := _worst(rows):
-            return result | _named(database, late, basis, measured["arrival"])
+            result |= _named(database, late, basis, measured["arrival"])
+            others = {(row["peers"], row["tp_rank"]) for row in rows if row["late"]}
+            if len(others) > 1:
+                result["explanation"] += (
+                    f" Other ranks late for some or all of the run: {len(others) - 1}."
+                )
+            return result
     seen = next((basis for basis, rows in measured.items() if rows), None)
     judged = {(row["run"], row["dp_rank"], row["pp_rank"]) for row in result["ranks"]}
     explanation = _unnamed(seen, measured[seen] if seen else [], groups, len(judged))

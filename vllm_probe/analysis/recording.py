@@ -196,7 +196,7 @@ def _extent(database: Database) -> Row:
     """Also makes `firsts`, before the selection can hide which forward of a phase was the first."""
     database.run("""
         CREATE TABLE firsts AS
-        SELECT run, dp_rank, pp_rank, tp_rank, phase, arg_min(id, step) AS id, count(*) AS n,
+        SELECT run, dp_rank, pp_rank, tp_rank, phase, arg_min(rowid, step) AS id, count(*) AS n,
             min(step) AS first_step, max(step) AS last_step, bool_or(automatic) AS automatic,
             min(time_unix_us) AS first_us, max(time_unix_us) AS last_us
         FROM parsed WHERE kind = 'record' GROUP BY ALL""")
@@ -224,8 +224,8 @@ def _select(database: Database, selection: Selection, extent: Row) -> tuple[int,
     if selection.phase is not None:
         database.run("DELETE FROM parsed WHERE phase <> $phase", phase=selection.phase)
     database.run(f"""
-        CREATE VIEW every_rank AS FROM parsed;
-        CREATE VIEW forwards AS FROM parsed
+        CREATE VIEW every_rank AS SELECT rowid AS id, * FROM parsed;
+        CREATE VIEW forwards AS FROM every_rank
             {"" if selection.rank is None else f"WHERE tp_rank = {selection.rank:d}"};
         CREATE MACRO regions_of(source) AS TABLE
             SELECT * EXCLUDE (regions), unnest(map_keys(regions)) AS region,

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +15,14 @@ from vllm_probe.analysis.blocks import Damage
 from vllm_probe.analysis.collectors import Unwrapper, json_value
 from vllm_probe.analysis.lines import EVENT_TAG, LogLine, parse_blocks
 
-_TAG = EVENT_TAG.encode()
+_RECORD_START = EVENT_TAG.encode() + b"{"
 _SCHEMA = re.compile(rb'"bi100-profile-event-v\d+"')
 _CLOCK = re.compile(rb"\d\d:\d\d:\d\d(?:\.\d+)?")
 _TIMER = re.compile(r"\[BI100_PROFILE\] (?:([A-Za-z][\w.-]{0,63}) (\d{1,12}(?:\.\d+)?) ms$)?")
 _TIMER_TORN = re.compile(r"\[BI100_PROFILE\] [\w.-]+ [\d.]+(?: m|\s*ms.+)?$")
-_MAX_HEADS = 10_000
+_NOON = b"12:00:00"
+_SPACE = ord(" ")
+_MAX_HEADS, _MAX_HEAD_BYTES = 4096, 1000
 
 
 class Writer(NamedTuple):
@@ -33,6 +37,9 @@ class Writer(NamedTuple):
 
 class _DockerLine(msgspec.Struct):
     log: str
+
+
+_DOCKER = msgspec.json.Decoder(_DockerLine)
 
 
 @dataclass
@@ -57,6 +64,15 @@ class Sifter:
     def _number(self, writer: Writer) -> int:
         return self.writers.setdefault(writer, len(self.writers))
 
+    def _emit_whole(self, block: bytes, writer: int) -> None:
+        """Before 2.0, DuckDB reads on past the end of a torn line, and so spoils the next one."""
+        if not all(line.endswith(b"}\n") for line in BytesIO(block)):
+            lines = [line for line in map(bytes.strip, BytesIO(block)) if line]
+            whole = [line + b"\n" for line in lines if line.endswith(b"}")]
+            self.torn += len(lines) - len(whole)
+            block = b"".join(whole)
+        self.emit(block, writer)
+
     def _opening(self, file: int, line: LogLine) -> bytes:
         return b'{"_writer":%d,' % self._number(Writer(file, True, line.source, line.pid))
 
@@ -66,14 +82,14 @@ class Sifter:
             records = [whole]
         for record in map(str.strip, records):
             if record.startswith("{"):
-                self.emit(self._opening(file, line) + record[1:].encode() + b"\n", bare)
+                self._emit_whole(self._opening(file, line) + record[1:].encode() + b"\n", bare)
             # A message may mention the tag, but only a record begins with it.
             elif not before:
                 self.torn += 1
         if records:
             return
         if before.startswith("{") and _SCHEMA.search(encoded := before.encode()):
-            self.emit(encoded + b"\n", bare)
+            self._emit_whole(encoded + b"\n", bare)
         elif (timer := _TIMER.search(before)) and timer[1]:
             regions = {timer[1]: {"count": 1, "total_ms": float(timer[2])}}
             fields = {"_timer": True, "tp_rank": line.tp_rank, "regions": regions}
@@ -89,45 +105,50 @@ class Sifter:
         The full reader costs more than parsing the record does. Here it reads each distinct
         beginning of a line once.
         """
-        openings: dict[bytes, bytes | None] = {}
-        docker = msgspec.json.Decoder(_DockerLine)
-        jsonl = False
+        # Heads differ mostly in their time, and those of one second not at all.
+        read_head = lru_cache(_MAX_HEADS)(partial(self._opening_after, file))
+        opening_after = lru_cache(_MAX_HEADS)(lambda head: read_head(_CLOCK.sub(_NOON, head)))
+        jsonl = joining = False
         for block in blocks:
             jsonl = b"[BI100_PROFILE" not in block and (
                 jsonl or ((named_jsonl or block.startswith(b"{")) and bool(_SCHEMA.search(block)))
             )
             if jsonl:
-                self.emit(block, bare)
+                self._emit_whole(block, bare)
                 continue
-            for line in block[:-1].split(b"\n"):
-                text = line
-                if line.startswith(b'{"log":"'):
-                    try:
-                        text = docker.decode(line).log.encode()
-                    except (ValueError, RecursionError):
-                        text = b""
-                    if not text.endswith(b"\n"):
-                        text = b""
-                head, _, record = text.partition(_TAG)
-                record = record.rstrip()
+            found: list[bytes] = []
+            in_docker = block.startswith(b'{"log":')
+            for line in BytesIO(block):
+                head, _, rest = (_docker_text(line) if in_docker else line).partition(_RECORD_START)
                 # A header or a tag inside the record, each ending in "] ", is a second message.
-                whole = record.startswith(b"{") and record.endswith(b"}") and b"] " not in record
-                if whole and not unwrapper.joining:
-                    head = _CLOCK.sub(b"00:00:00", head)
-                    if head not in openings:
-                        if len(openings) > _MAX_HEADS:
-                            openings.clear()
-                        openings[head] = self._opening_after(head, file)
-                    if opening := openings[head]:
-                        self.emit(b"%b%b\n" % (opening, record[1:]), bare)
-                        continue
+                if (
+                    rest.endswith((b"}\n", b"}\r\n"))
+                    and (_SPACE not in rest or b"] " not in rest)
+                    and not joining
+                    and len(head) <= _MAX_HEAD_BYTES
+                    and (opening := opening_after(head))
+                ):
+                    found += opening, rest
+                    continue
+                if found:
+                    self.emit(b"".join(found), bare)
+                    found = []
                 yield line
+                joining = unwrapper.joining
+            self.emit(b"".join(found), bare)
 
-    def _opening_after(self, head: bytes, file: int) -> bytes | None:
+    def _opening_after(self, file: int, head: bytes) -> bytes | None:
         """How to mark a record that follows `head`, or None if it needs the full reader."""
         # JSON, CSV and Loki lines are escaped or out of order, and CRI's P is a part.
-        if len(head) > 1000 or re.search(rb'[{"]|std(?:out|err) P ', head):
+        if re.search(rb'[{"]|std(?:out|err) P ', head):
             return None
-        lines = list(parse_blocks([head + _TAG + b"{}"], Unwrapper(Damage())))
-        alone = len(lines) == 1 and json_value(lines[0].text.removeprefix(EVENT_TAG)) == {}
+        lines = list(parse_blocks([head + _RECORD_START + b"}"], Unwrapper(Damage())))
+        alone = len(lines) == 1 and lines[0].text == EVENT_TAG + "{}"
         return self._opening(file, lines[0]) if alone else None
+
+
+def _docker_text(line: bytes) -> bytes:
+    try:
+        return _DOCKER.decode(line).log.encode()
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return b""

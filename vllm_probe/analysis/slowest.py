@@ -158,11 +158,14 @@ def _cause(step: Row, ranks: list[Row], extras: list[Row], stalls: list[Stall]) 
             return because("rank_wait", text, rank["tp_rank"])
 
     grown = [row for row in extras if row["extra_ms"] >= enough_ms and not row["whole"]]
-    waiting = {row["tp_rank"] for row in grown if row["collective"]}
-    late = [r for r in extras if r["collective"] and r["tp_rank"] not in waiting] if waiting else []
-    if late:
-        number = late[-1]["tp_rank"]
-        region = next((row["region"] for row in grown if row["tp_rank"] == number), None)
+    waits = [row for row in extras if row["collective"]]
+    waits = [row for row in waits if row["region"] == waits[0]["region"]]
+    if waits and waits[0]["extra_ms"] - max(waits[-1]["extra_ms"], 0) >= enough_ms:
+        number = waits[-1]["tp_rank"]
+        region = next(
+            (row["region"] for row in grown if row["tp_rank"] == number and not row["collective"]),
+            None,
+        )
         text = f"a wait for rank {number}" + (f", which was slow in {region}" if region else "")
         return because("rank_wait", text, number, region)
 

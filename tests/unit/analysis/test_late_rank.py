@@ -77,6 +77,15 @@ def test_a_rank_that_becomes_late_near_the_end_is_named(judge):
     assert "from about step 300 to 399" in verdict["explanation"]
 
 
+def test_ranks_that_are_late_in_turn_are_not_taken_for_healthy(judge):
+    def plant(step):
+        step.ms[step.number // 50]["layer.mlp"] += 4 + step.number // 50
+
+    rank, _, verdict = judge(plant, steps=100)
+    assert rank == 1
+    assert "Other ranks late for some or all of the run: 1." in verdict["explanation"]
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_without_the_all_reduce_arrival_tells(judge, late):
     rank, basis, verdict = judge(late_start(late), hidden=["tp.all_reduce"])

@@ -287,3 +287,12 @@ def test_it_needs_no_torch_and_shows_progress_only_on_a_terminal(tmp_path):
     os.close(leader)
     assert subprocess.run(arguments, stderr=subprocess.PIPE, check=True, **options).stderr == b""
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize("prefix", ["", "[BI100_PROFILE_EVENT] "], ids=["file", "log"])
+def test_a_line_torn_anywhere_costs_that_line_alone(prefix, tmp_path):
+    torn = compact(RECORDS[0] | {"counters": [{"name": "a", "count": 1}]})
+    records = serve(len(torn) - 1)
+    lines = [x for n, r in enumerate(records, 1) for x in (prefix + torn[:n], prefix + compact(r))]
+    result = summary(write_lines(tmp_path / "saved", lines))
+    assert (result["records"], result["skipped"]) == (len(records), len(records))

@@ -39,7 +39,7 @@ def show(browser, tmp_path):
     def show(path):
         command("report", path, "-o", output)
         page.goto(output.as_uri())
-        assert page.locator(".plot").count() == page.locator(".plot:has(.main-svg)").count()
+        assert page.locator(".chart").count() == page.locator(".chart:has(.main-svg)").count()
         return page
 
     yield show
@@ -48,7 +48,7 @@ def show(browser, tmp_path):
 
 
 def plotted(page, section):
-    return page.evaluate(f"document.querySelector('#{section} .plot').data")
+    return page.evaluate(f"document.querySelector('#{section} .chart').data")
 
 
 def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):

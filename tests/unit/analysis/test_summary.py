@@ -189,6 +189,19 @@ def test_the_slowest_steps_each_get_their_cause(tmp_path):
     assert "Step 31" in result["findings"][0]["text"]
 
 
+def test_an_all_reduce_that_is_slow_on_every_rank_blames_no_rank(of):
+    def plant(step):
+        if step.number == 9:
+            step.ms[0]["tp.all_reduce"] += 24
+            step.ms[1]["tp.all_reduce"] += 19
+            for name in ("layer.mlp", "layer.full_attn", "step.sample"):
+                step.ms[0][name] += 6
+                step.ms[1][name] += 7.6
+
+    [slow] = of(serve(20, ranks=2, plant=plant))["slowest"]
+    assert (slow["cause"], slow["region"]) == ("region", "tp.all_reduce")
+
+
 def test_a_large_batch_is_not_slow_for_its_shape(of):
     assert of(serve(300, batches=(1, 1, 1, 400), contexts=(10, 9000), noise=0.03))["slowest"] == []
 

@@ -19,7 +19,13 @@ def compare(database: Database, base: Recording, new: Recording, threshold_perce
     if not measured:
         notes.append(
             "Too few forwards have a like-shaped one in the other input, so nothing can be said "
-            "of same-shape time. Send both servers similar traffic, or record for longer."
+            "of same-shape time. Send both servers similar traffic, with the same "
+            "BI100_PROFILE_DETAIL_EVERY, or record for longer."
+        )
+    elif (matched_share or 0) < 0.5:
+        notes.append(
+            "Most of the new steps have no like-shaped base step, and a regression in those "
+            "cannot be seen."
         )
     return {
         "interval": intervals(database),

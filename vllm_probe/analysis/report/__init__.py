@@ -16,7 +16,7 @@ from vllm_probe.schema.launch import Launch
 # The page can fetch nothing, so opening it tells nobody.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 _DRAW = """
-for (const plot of document.querySelectorAll('.plot')) {
+for (const plot of document.querySelectorAll('.chart')) {
   const {data, layout} = JSON.parse(plot.dataset.figure);
   Plotly.newPlot(plot, data, layout, {displayModeBar: false, responsive: true});
 }"""
@@ -71,6 +71,7 @@ def _sections(recording: Recording, summary: Row) -> list[str]:
         for each in found
     )
     by_size = plot(figures.batch_size(database, summary))
+    late = summary["lateness"]
     slowest = table(tables.slowest_table(summary))
     return [
         _tiles(summary),
@@ -95,16 +96,17 @@ def _sections(recording: Recording, summary: Row) -> list[str]:
             "batch-size",
             "Time against batch size",
             by_size,
-            paragraphs("The median, and p10 to p90." if by_size else "There are no token counts."),
+            paragraphs("The median and quartiles." if by_size else "There are no token counts."),
             folded("Figures", table(tables.batch_table(summary))),
             half=True,
         ),
         section(
             "ranks",
             "Ranks",
-            paragraphs(summary["lateness"]["explanation"]),
+            paragraphs(late["explanation"]),
             plot(figures.lateness(summary)),
             table(tables.rank_table(summary)),
+            paragraphs("Lateness is the median over the whole period.") * bool(late["ranks"]),
             table(tables.gpu_table(summary)),
         ),
         section(

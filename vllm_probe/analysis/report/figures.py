@@ -101,8 +101,8 @@ def timeline(database: Database, summary: Row) -> Row | None:
 
 def batch_size(database: Database, summary: Row) -> Row | None:
     rows = database.rows("""
-        SELECT phase, median(tokens) AS tokens, quantile_cont(forward_ms, 0.1) AS low,
-            median(forward_ms) AS p50_ms, quantile_cont(forward_ms, 0.9) AS high
+        SELECT phase, median(tokens) AS tokens, quantile_cont(forward_ms, 0.25) AS low,
+            median(forward_ms) AS p50_ms, quantile_cont(forward_ms, 0.75) AS high
         FROM forwards WHERE tokens > 0 AND forward_ms IS NOT NULL
         GROUP BY phase, floor(4 * octaves(tokens)) ORDER BY 2""")
     data = [

@@ -63,4 +63,4 @@ def plot(figure: Row | None) -> str:
     if figure is None:
         return ""
     data = html.escape(json.dumps(figure, separators=(",", ":")), quote=False).replace("'", "&#39;")
-    return f"<div class=\"plot\" data-figure='{data}'></div>"
+    return f"<div class=\"chart\" data-figure='{data}'></div>"
