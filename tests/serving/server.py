@@ -51,10 +51,15 @@ TINY_MODELS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 128,
     },
+    # Qwen3.5 is built on these layers, but importing it takes torchvision.
     "hybrid": {
         **_TINY,
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "shared_expert_intermediate_size": 128,
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention"] * 3 + ["full_attention"],
         "linear_num_key_heads": 2,

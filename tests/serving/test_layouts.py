@@ -149,7 +149,7 @@ def test_a_hybrid_with_linear_attention(tmp_path):
     flags = ("--dtype", "bfloat16", "--no-enable-prefix-caching")
     with Server("0.32", tmp_path, "hybrid", *flags) as server:
         _, records = server.ready().new_records(server.complete)
-    counts = checks.layer_counts(4) | {
+    counts = checks.layer_counts(4, feed_forward="layer.moe") | {
         "layer.gdn": 3,
         "layer.full_attn": 1,
         "full_attn.attention": 1,
