@@ -112,6 +112,8 @@ def load(
     notes = sifter.damage.notes()
     if invalid:
         notes.append(f"Torn or invalid lines, skipped: {invalid:,}.")
+        if not kinds["record"]:
+            notes.append("Each record must be whole on one line, neither wrapped nor indented.")
     if kinds["newer"]:
         notes.append(f"Skipped {kinds['newer']:,} of the records, which have {_UPGRADE}")
     if not kinds["record"] and not kinds["timer"]:

@@ -235,6 +235,7 @@ def test_input_without_records_says_why(tmp_path):
     assert "empty" in error(write_lines(tmp_path / "empty", []))
     assert "empty" in error("-")
     assert "BI100_PROFILE=1" in error(write_lines(tmp_path / "log", ["INFO: started"]))
+    assert "on one line" in error(write_lines(tmp_path / "a.jsonl", [json.dumps(OLD, indent=2)]))
     assert "served no forward" in error(write_launch(tmp_path, []))
 
 
