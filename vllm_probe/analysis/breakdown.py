@@ -114,7 +114,7 @@ def bound(recording: Recording) -> Row:
         SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
             sum(device_gap_ms) / nullif(sum(device_gap_ms + forward_ms), 0) AS idle_share,
             avg(device_gap_ms) AS gap_ms,
-            avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE} AND graph <> 'full', false)::INTEGER)
+            avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE}, false)::INTEGER)
                 FILTER (clock = 'cuda' AND NOT detail) AS launch_bound
         FROM warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL""")
     idle, verdict = row["idle_share"], None

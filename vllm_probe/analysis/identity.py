@@ -5,6 +5,10 @@ import msgspec
 from vllm_probe.analysis.database import Database
 from vllm_probe.analysis.records import Writer
 
+_SUSPECTS = """
+SELECT count(*) - count(DISTINCT hash(run, host, pid, tp_rank, step)) AS n
+FROM parsed WHERE automatic
+"""
 _AUTOMATIC_COPIES = """
 WITH repeated AS (
     SELECT run, host, pid, tp_rank, step, min(rowid) AS first FROM parsed WHERE automatic
@@ -64,7 +68,10 @@ FROM named WHERE parsed.rowid = named.id
 
 def settle_identities(database: Database, writers: dict[Writer, int]) -> int:
     """Delete the copies from `parsed` and give every record a `run`. Returns how many went."""
-    copies = database.row(f"DELETE FROM parsed WHERE rowid IN ({_AUTOMATIC_COPIES})")["Count"]
+    copies = 0
+    # Most inputs have no copies, and hashes show that in a third of the time.
+    if database.row(_SUSPECTS)["n"]:
+        copies = database.row(f"DELETE FROM parsed WHERE rowid IN ({_AUTOMATIC_COPIES})")["Count"]
     if database.rows("SELECT 1 FROM parsed WHERE NOT automatic LIMIT 1"):
         table = [{"writer": number, **writer._asdict()} for writer, number in writers.items()]
         database.run(

@@ -25,8 +25,11 @@ def _select(verbatim: bool) -> str:
     WITH lines AS (
         SELECT *,
             {f"TRY_CAST(metadata AS {_METADATA})" if verbatim else "metadata"} AS m,
-            regions['step.execute'] AS execute, regions['step.sample'] AS sample,
-            regions['model.forward'] AS model
+            -- Looking a figure up in these is quicker than copying a region out of the map.
+            map_keys(regions) AS names, [r.total_ms FOR r IN map_values(regions)] AS totals,
+            totals[list_position(names, 'step.execute')] AS execute,
+            totals[list_position(names, 'step.sample')] AS sample,
+            list_position(names, 'model.forward') AS model
         FROM read_json($paths, format = 'newline_delimited', ignore_errors = true,
             hive_partitioning = false, maximum_object_size = 17000000, columns = {{
                 _writer: 'INTEGER', _timer: 'BOOLEAN', schema: 'VARCHAR', version: 'INTEGER',
@@ -61,11 +64,11 @@ def _select(verbatim: bool) -> str:
             AS tokens,
         m.context_len, m.padded_tokens, m.graph, m.clock, coalesce(m.detail, false) AS detail,
         m.gc_us / 1000 AS gc_ms, m.device_gap_us / 1000 AS device_gap_ms,
-        coalesce(execute.total_ms + sample.total_ms, execute.total_ms, sample.total_ms,
-            model.total_ms) AS forward_ms,
+        coalesce(execute + sample, execute, sample, totals[model]) AS forward_ms,
         cardinality(regions) > (execute IS NOT NULL)::INTEGER + (sample IS NOT NULL)::INTEGER
             + (model IS NOT NULL)::INTEGER AS layered,
-        model.host_ms / nullif(model.total_ms, 0) AS launch_share,
+        CASE WHEN m.graph <> 'full' AND totals[model] > 0
+            THEN map_values(regions)[model].host_ms / totals[model] END AS launch_share,
         CASE WHEN host_model_start_to_flush_ms BETWEEN 0 AND 1e12
             THEN host_model_start_to_flush_ms END AS host_model_start_to_flush_ms,
         CASE WHEN host_gap_since_previous_flush_ms BETWEEN 0 AND 1e12
