@@ -7,7 +7,9 @@ from functools import partial, wraps
 from typing import Any
 
 from vllm_probe.host.hooks import PATCHES, Call, Hook, join
+from vllm_probe.host.vendor import is_v0
 from vllm_probe.process import runtime
+from vllm_probe.process.members import Members
 from vllm_probe.process.probe import Probe
 from vllm_probe.sinks.segment import Stamp
 from vllm_probe.stalls.loop import LoopMonitor
@@ -83,5 +85,8 @@ def _wrap_main_loop(main_loop: Call) -> Call:
         finally:
             if monitor:
                 monitor.stop()
+            # V0 has no other seam before it ends its processes. A death is left to be reported.
+            if joined and is_v0() and not Members(joined.probe).dead:
+                joined.begin_stop({})
 
     return watched_main_loop

@@ -58,13 +58,15 @@ def join(role: Role, config: Any) -> runtime.Runtime | None:
 def startup_phase(
     joined: runtime.Runtime, phase: str, report: Callable[[Exception], None]
 ) -> Iterator[None]:
-    process, timers = joined.probe.process, manual()
-    outer = process.startup_phase
-    process.startup_phase, timers.warming_up = phase, True
+    probe, timers = joined.probe, manual()
+    outer = probe.process.startup_phase
+    probe.set_startup_phase(phase)
+    timers.warming_up = True
     try:
         yield
     except Exception as error:
         report(error)
         raise
     finally:
-        process.startup_phase, timers.warming_up = outer, outer is not None
+        probe.set_startup_phase(outer)
+        timers.warming_up = outer is not None

@@ -69,10 +69,7 @@ class ModelWatch:
         seams = [*find_seams(model), *_outer_seams(runner, model)]
         self._seams = seams
         # A layer's alias needs its region timed, and that in every layer, or the count is wrong.
-        wanted = {
-            seam.name for seam in seams if self._settings.keeps(self._alias(seam) or seam.name)
-        }
-        wanted |= {seam.name for seam in seams if self._settings.keeps(seam.name)}
+        wanted = {s.name for s in seams if self._settings.keeps(s.name) or self._alias(s)}
         usable = [seam for seam in seams if seam.name in wanted and not seam.compiled]
         if not (self._settings.auto and self._settings.detail_every):
             return

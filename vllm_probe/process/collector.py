@@ -50,7 +50,7 @@ class Collector:
         self._dropped = 0
         self._detailed_decodes = 0
         self.slow = SlowForwards(probe.settings.stall_ms / 1000)
-        # The oldest forward that the device has not finished.
+        # The oldest forward that the device is taking long over.
         self.awaited: Forward | None = None
 
     def start(self) -> None:
@@ -69,10 +69,10 @@ class Collector:
                     if self._gate.graph is not None or not steps.unread:
                         break
                     # Set first: on a hung device the query itself may block.
-                    self.awaited = steps.unread[0]
+                    self._await_oldest()
                     finished = self._reader.read()
                 if finished is None:
-                    self.awaited = steps.unread[0] if steps.unread else None
+                    self._await_oldest()
                     return
                 self.awaited = None
                 self._deliver(*finished)
@@ -82,6 +82,12 @@ class Collector:
         except Exception as error:
             self.awaited = None
             self._lose(error)
+
+    def _await_oldest(self) -> None:
+        """A younger forward will most likely have finished long before the next look."""
+        oldest = self._steps.unread[0] if self._steps.unread else None
+        late = oldest and time.perf_counter_ns() - oldest.start_ns > 2 * FLUSH_S * 1e9
+        self.awaited = oldest if late else None
 
     def keep_manual(self, record: Record, dropped: int) -> None:
         self._probe.ledger.drop("regions", dropped)

@@ -45,6 +45,7 @@ class DeadMan:
             after_in_parent=self._lock.release,
             after_in_child=self._lock.release,
         )
+        probe.before_stop = self._end
         probe.heart.every(min(1, probe.settings.hang_seconds / 4), "watchdog", self.put_off)
         probe.disk.every(5, "files", self._clear)
 
@@ -57,7 +58,7 @@ class DeadMan:
             else:
                 faulthandler.cancel_dump_traceback_later()
 
-    def end(self) -> None:
+    def _end(self) -> None:
         self._ended = True
         self.put_off()
 

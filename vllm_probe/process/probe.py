@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -61,13 +62,15 @@ class Probe:
             )
         self.gc = GcMonitor(settings.stall_ms / 1000)
         self.forwards: deque[bytes] = deque(maxlen=FORWARDS_KEPT)
-        # A worker's recorder replaces this; the watchdog sets the stacks.
+        # The recorder, the watchdog and the dead-man switch each replace one of these.
         self.in_flight: Callable[[], InFlight | None] = lambda: None
         self.stacks: Callable[[], str | None] = lambda: None
+        self.before_stop: Callable[[], None] = lambda: None
         self.serving_thread: int | None = None
         self._oom_kills = cgroup_oom_kills()
         self._series: dict[str, SeriesFile] = {}
         self._published = b""
+        self._publishing = threading.Lock()
         self._tickers: list[Ticker] = []
         self.disk = self.ticker("disk")
         self.heart = self.ticker("heart")
@@ -83,6 +86,7 @@ class Probe:
 
     def stop(self) -> None:
         """A courtesy for processes that do exit. Those made last feed those made first."""
+        self.before_stop()
         for ticker in reversed(self._tickers):
             ticker.stop()
         self.gc.remove()
@@ -122,8 +126,15 @@ class Probe:
     def publish(self) -> None:
         background_s = sum(ticker.cpu_s for ticker in self._tickers) + self.log.cpu_s
         self.ledger.set("overhead_seconds_total", ("background",), background_s)
-        self._published = self._encode_state()
-        self.segment.publish(self._published)
+        with self._publishing:
+            self._published = self._encode_state()
+            self.segment.publish(self._published)
+
+    def set_startup_phase(self, phase: str | None) -> None:
+        """Published at once, as the process may die before the next heartbeat."""
+        self.process.startup_phase = phase
+        with self.guard("state"):
+            self.publish()
 
     def _encode_state(self) -> bytes:
         in_flight = self.in_flight()

@@ -1,6 +1,5 @@
 """A worker's forwards, whatever the engine: the host adapters call this and nothing below it."""
 
-import atexit
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +61,6 @@ class Recorder:
         self.dead_man: DeadMan | None = None
         with probe.guard("files"):
             self.dead_man = DeadMan(probe)
-            atexit.register(self.dead_man.end)
 
     def begin(self, describe: Callable[[Any], Batch | None], work: Any) -> Forward | None:
         """None where the call is no forward, or is not to be recorded."""

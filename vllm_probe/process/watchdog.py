@@ -67,8 +67,7 @@ class Watchdog:
             pulse = member.pulse
             if pulse.alive and pulse.in_flight and pulse.in_flight.phase != "startup":
                 ages_s.append(pulse.in_flight_s)
-            # A silent process's stamp is as old as its silence, whatever the device has done.
-            if pulse.alive and pulse.stamps_ns[Stamp.DEVICE_BUSY_SINCE] and not member.silent:
+            if pulse.alive and pulse.stamps_ns[Stamp.DEVICE_BUSY_SINCE]:
                 ages_s.append(pulse.since_s(Stamp.DEVICE_BUSY_SINCE))
         return max(ages_s)
 

@@ -17,6 +17,8 @@ def timed(call: Callable[..., Any], region: Region) -> Callable[..., Any]:
         with region:
             return call(*args, **kwargs)
 
+    # For code that inspects the signature. All of functools.wraps would cost ten times as much.
+    in_region.__wrapped__ = call  # type: ignore[attr-defined]
     return in_region
 
 

@@ -42,21 +42,17 @@ class Worker:
 
 @pytest.fixture
 def start(configure, tmp_path, monkeypatch):
-    workers = []
     monkeypatch.setattr(segment, "SHM", tmp_path)
     monkeypatch.setattr(failures, "TERMINATION_LOG", tmp_path / "termination-log")
     failures.TERMINATION_LOG.touch()
 
     def start(**settings):
         configure(DIR=tmp_path / "out", **settings)
-        workers.append(Worker())
-        return workers[-1]
+        return Worker()
 
     yield start
     runtime.leave()
     os.environ.pop(runtime.LAUNCH_VARIABLE, None)
-    for worker in workers:
-        worker.recorder.dead_man.end()
 
 
 def test_the_last_forward_is_read_after_the_server_has_gone_idle(start):
