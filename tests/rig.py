@@ -37,7 +37,7 @@ class Rig:
 
     def time_graphs(self, work):
         """Returns the wrappers to have installed during capture."""
-        cost_ms = graphs.measure_node_cost_ms(self.cuda, work)
+        cost_ms = graphs.measure_node_cost_ms(self.cuda, 0, work)
         self.graphs = graphs.GraphTiming(self.cuda, self.gate, cost_ms, self.faults.append)
         self.graphs.install(self.patches)
         self.graphs.layers = graphs.choose_layers(self.seams)

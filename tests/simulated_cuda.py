@@ -79,7 +79,7 @@ class SimulatedCuda:
         return 0
 
     @contextlib.contextmanager
-    def graph(self, graph):
+    def graph(self, graph, pool=None, stream=None):
         graph.capture_begin()
         try:
             yield
@@ -118,7 +118,7 @@ class _Event:
 
 
 class _Graph:
-    def capture_begin(self):
+    def capture_begin(self, pool=None):
         self.nodes, self.invalidated, self.thread = [], False, threading.get_ident()
         self.cuda._capture = self
 

@@ -136,7 +136,7 @@ def graph_timing():
     hidden = torch.randn(DECODE_TOKENS, 4096, device="cuda", dtype=torch.bfloat16)
     mlps, _ = capture(lambda: [layer.mlp(hidden) for layer in model().layers])
     with rig() as probe:
-        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg_)
+        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg)
         graph, _ = capture(lambda: model()(batch), wrappers)
         wall_ms(lambda: probe.step(graph.replay), 60)
         records = probe.read()[10:]

@@ -92,7 +92,7 @@ def test_graph_regions_add_up_to_the_replay_for_under_one_percent():
 def timed_graph():
     batch = measure.tokens(8)
     with measure.rig() as probe:
-        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg_)
+        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg)
         yield probe, [measure.capture(lambda: measure.model()(batch), wrappers)[0]]
 
 
@@ -152,7 +152,7 @@ def test_regions_span_the_pieces_of_a_breakable_graph():
 
     kernels = [layer.self_attn.attn for layer in model.layers]
     with measure.rig() as probe:
-        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg_)
+        wrappers = probe.time_graphs(torch.zeros(1, device="cuda").neg)
         with pytest.MonkeyPatch.context() as patch, torch.cuda.stream(torch.cuda.Stream()):
             for kernel in kernels:
                 patch.setitem(vars(kernel), "forward", break_at(kernel))

@@ -95,7 +95,7 @@ class ModelWatch:
                 raise graphs.Unsupported("it needs a CUDA device and event mode")
             if recorder.graphs is None:
                 scratch = torch.zeros(1, device=torch.device("cuda", clock.device))
-                cost_ms = graphs.measure_node_cost_ms(clock.cuda, scratch.neg_)
+                cost_ms = graphs.measure_node_cost_ms(clock.cuda, clock.device, scratch.neg)
                 recorder.time_graphs(clock.cuda, cost_ms)
         except graphs.Unsupported as why:
             self._probe.log.warning(f"BI100_PROFILE_GRAPHS is off here: {why}")

@@ -7,6 +7,7 @@ they ran, and tally.py scales the timed calls up.
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from statistics import median
 from typing import Any
@@ -27,9 +28,16 @@ class Unsupported(Exception):
     """This device or torch cannot time events inside a graph."""
 
 
-def measure_node_cost_ms(cuda: Any, work: Callable[[], object]) -> float:
+def measure_node_cost_ms(cuda: Any, device: int, work: Callable[[], object]) -> float:
     """Replay a tiny graph, and return what a pair of events reads with nothing between them."""
+    # A capture that fails leaves its thread on another stream, so this has a thread of its own.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_measure_node_cost_ms, cuda, device, work).result()
+
+
+def _measure_node_cost_ms(cuda: Any, device: int, work: Callable[[], object]) -> float:
     try:
+        cuda.set_device(device)
         pairs = [[cuda.Event(enable_timing=True, external=True) for _ in "ab"] for _ in range(9)]
         graph = cuda.CUDAGraph()
         work()

@@ -165,7 +165,7 @@ def test_a_region_may_begin_in_one_piece_and_end_in_another(bench):
 def test_a_device_that_drops_external_is_found_out():
     cuda = SimulatedCuda(external_events=False)
     with pytest.raises(graphs.Unsupported, match="invalid resource handle"):
-        graphs.measure_node_cost_ms(cuda, partial(cuda.kernel, 0.01))
+        graphs.measure_node_cost_ms(cuda, 0, partial(cuda.kernel, 0.01))
 
 
 def test_every_kind_of_layer_is_among_those_timed():
