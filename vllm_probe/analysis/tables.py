@@ -92,7 +92,8 @@ def visibility_lines(summary: Row) -> list[str]:
     """What the regions do and do not show."""
     seen, lines = summary["visibility"], []
     if seen["mode"] is not None:
-        lines.append(f"In this mode ({seen['mode']}) the probe sees {', '.join(seen['visible'])}.")
+        visible = ", ".join(seen["visible"]) or "only hand-placed timers"
+        lines.append(f"In this mode ({seen['mode']}) the probe sees {visible}.")
         if seen["hidden"]:
             lines.append(f"It cannot see {', '.join(seen['hidden'])}.")
     if seen["unattributed_share"] is not None:

@@ -112,6 +112,12 @@ def test_it_says_what_the_configuration_hides(tmp_path):
     assert "It cannot see layer.mlp." in command("summary", folder).stdout
 
 
+def test_without_automatic_regions_it_says_what_is_left(tmp_path):
+    seen = {"mode": "eager", "visible": [], "hidden": [], "advice": []}
+    folder = write_launch(tmp_path, serve(3), visibility=seen)
+    assert "sees only hand-placed timers." in command("summary", folder).stdout
+
+
 def test_host_or_device_bound(of):
     assert of(serve(30))["bound"]["verdict"] == "device"
     result = of(serve(30, plant=lambda step: setattr(step, "gap_ms", 10)))
