@@ -14,7 +14,8 @@ if nvidia-smi -L >/dev/null 2>&1; then
 else
   build=0.32
   flags+=(--dtype float32)
-  export TORCH_COMPILE_DISABLE=1
+  # With every core in the model, its threads would wait for the server's other processes.
+  export TORCH_COMPILE_DISABLE=1 OMP_NUM_THREADS=$((($(nproc) + 1) / 2))
 fi
 vllm_env "$build"
 export PATH=$envs/vllm-$build/bin:$PATH

@@ -65,8 +65,15 @@ def launch_verdict(folders: list[Path], now_seconds: float | None = None) -> Ver
     stops = [stop.time_unix_us / 1e6 for stop in load(Stopping, layout.STOPPING).values()]
     stop = max(stops, default=None)
     fatal, survived = _bundle_events(load(Bundle, layout.BUNDLES), stop, notes)
-    reported = {event.process for event in fatal if event.death}
-    fatal += [e for e in _fatal_signals(folders, states, stop, notes) if e.process not in reported]
+    # By name, since a process that died at once has a bundle and no state file.
+    reported = {
+        layout.fatal_stack_file(folder, *event.process)
+        for folder in folders
+        for event in fatal
+        if event.death and event.process
+    }
+    stacks = [path for folder in folders for path in sorted(folder.glob("fatal-*.txt"))]
+    fatal += _fatal_signals([path for path in stacks if path not in reported], states, stop, notes)
 
     newest = max((state.time_unix_us / 1e6 for state in states.values()), default=None)
     status: Status = "unknown"
@@ -170,14 +177,14 @@ def _handicap(bundle: Bundle) -> float:
 
 
 def _fatal_signals(
-    folders: list[Path], states: dict[Path, State], stop: float | None, notes: list[str]
+    stacks: list[Path], states: dict[Path, State], stop: float | None, notes: list[str]
 ) -> list[_Event]:
     owners = {
         layout.fatal_stack_file(path.parent, state.process.host, state.process.pid): state
         for path, state in states.items()
     }
     events = []
-    for path in (path for folder in folders for path in sorted(folder.glob("fatal-*.txt"))):
+    for path in stacks:
         if not (stack := read_fatal_stack(path)):
             continue
         state, death = owners.get(path), diagnose(None, stack)

@@ -10,6 +10,7 @@ from vllm_probe.crash.serving import (
     note_finished,
 )
 from vllm_probe.crash.verdict import launch_verdict
+from vllm_probe.schema import layout
 
 RESET = "[../gloo/transport/tcp/pair.cc:537] Read error: Connection reset by peer"
 OOM = "CUDA out of memory"
@@ -160,3 +161,19 @@ def test_a_damaged_file_costs_only_itself(folder):
     assert verdict.kind == "oom"
     assert "crash_a.crash" in verdict.notes[0]
     assert "upgrade" in verdict.notes[1]
+
+
+def test_a_death_with_no_state_file_is_told_once_and_with_its_rank(folder):
+    victim = state(1)
+    stack = layout.fatal_stack_file(folder.path, victim.process.host, victim.process.pid)
+    stack.write_text("Fatal Python error: Segmentation fault\n")
+    death(folder, victim, -11, at=0)
+    verdict = launch_verdict([folder.path])
+    assert (verdict.rank, verdict.consequences) == (1, [])
+
+
+def test_a_nan_is_blamed_on_the_rank_where_it_comes_earliest_in_the_forward(folder):
+    for rank, position in ((0, 30), (1, 25)):
+        who = state(rank, in_flight=forward())
+        folder.write(nan_bundle(folder.origin, who, "a.module", position), at=rank)
+    assert judged(folder) == ("degraded", "nan", 1)
