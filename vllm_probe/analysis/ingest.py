@@ -1,8 +1,11 @@
 """Parse and check records with DuckDB, a batch at a time, into the table `parsed`."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import BinaryIO
+
+import duckdb
 
 from vllm_probe.analysis.database import Database
 
@@ -88,6 +91,7 @@ class Ingest:
         # One batch is parsed while the next is being sifted.
         self._parser = ThreadPoolExecutor(1)
         self._parsing: Future[None] | None = None
+        self._parsing_file = False
         self._batches = 0
         self._parts: list[Path] = []
         self._part: BinaryIO | None = None
@@ -109,6 +113,43 @@ class Ingest:
             self._part = self._parts[-1].open("wb", buffering=1 << 16)
         self._part_bytes += self._part.write(lines)
 
+    def add_file(
+        self, path: Path, writer: int, torn_lines: int, advance: Callable[[int], None]
+    ) -> bool:
+        """Parse a file where it lies, which saves copying it.
+
+        Adds nothing, and returns False, if more than `torn_lines` of its lines are not records.
+        """
+        self._submit()
+        self._wait()
+        # DuckDB would read a pattern, or a compression, into the file's own name.
+        link = self._database.scratch / f"{self._schema}-whole.jsonl"
+        connection, size, shown = self._database.connection, path.stat().st_size, 0
+        invalid = "SELECT count(*) AS n FROM parsed WHERE kind = 'invalid'"
+        allowed = torn_lines + (self._database.row(invalid)["n"] if self._batches else 0)
+        connection.execute(
+            "SET enable_progress_bar = true; SET enable_progress_bar_print = false; BEGIN"
+        )
+        self._parsing_file = True
+        try:
+            link.symlink_to(path.resolve())
+            parsing = self._parser.submit(self._parse, self._verb(), [link], writer)
+            while not wait([parsing], timeout=0.2).done:
+                # DuckDB 1.2 does not tell its progress.
+                percent = getattr(connection, "query_progress", float)()
+                advance(step := max(0, int(size * min(percent, 99) / 100) - shown))
+                shown += step
+            parsing.result()
+            clean = bool(self._database.row(invalid)["n"] <= allowed)
+        except (duckdb.Error, OSError):
+            clean = False
+        self._parsing_file = False
+        link.unlink(missing_ok=True)
+        connection.execute(f"{'COMMIT' if clean else 'ROLLBACK'}; SET enable_progress_bar = false")
+        self._batches += clean
+        advance(size - shown if clean else -shown)
+        return clean
+
     def finish(self) -> None:
         if not self._batches:
             self.add(b"", self._writer)
@@ -117,12 +158,18 @@ class Ingest:
 
     def close(self) -> None:
         self._close_part()
+        # After Ctrl-C, a large file may still be being parsed.
+        if self._parsing_file:
+            self._database.connection.interrupt()
         self._parser.shutdown()
 
     def _close_part(self) -> None:
         if self._part is not None:
             self._part.close()
         self._part, self._part_bytes = None, 0
+
+    def _verb(self) -> str:
+        return "INSERT INTO parsed" if self._batches else "CREATE TABLE parsed AS"
 
     def _wait(self) -> None:
         if self._parsing is not None:
@@ -132,8 +179,9 @@ class Ingest:
         self._close_part()
         if self._parts:
             self._wait()
-            verb = "INSERT INTO parsed" if self._batches else "CREATE TABLE parsed AS"
-            self._parsing = self._parser.submit(self._parse, verb, self._parts, self._writer)
+            self._parsing = self._parser.submit(
+                self._parse, self._verb(), self._parts, self._writer
+            )
             self._parts = []
             self._batches += 1
 

@@ -19,7 +19,7 @@ from vllm_probe.analysis.database import Database, Row
 from vllm_probe.analysis.identity import settle_identities
 from vllm_probe.analysis.ingest import Ingest
 from vllm_probe.analysis.inputs import STDIN, InputError, Inputs, read_launch, resolve
-from vllm_probe.analysis.records import Sifter
+from vllm_probe.analysis.records import Sifter, torn_lines_if_plain
 from vllm_probe.analysis.selection import Selection, iso_time
 from vllm_probe.schema import layout
 from vllm_probe.schema.gpu import GpuSample
@@ -102,7 +102,7 @@ def load(
     database = database.within(schema)
     with closing(Ingest(database, schema, verbatim)) as ingest:
         sifter = Sifter(ingest.add)
-        read_bytes = _sift(inputs, sifter, progress)
+        read_bytes = _sift(inputs, sifter, ingest, progress)
         ingest.finish()
 
     counted = database.rows("SELECT kind, count(*) AS n FROM parsed GROUP BY ALL")
@@ -151,7 +151,7 @@ def load(
     )
 
 
-def _sift(inputs: Inputs, sifter: Sifter, progress: Progress | None) -> int:
+def _sift(inputs: Inputs, sifter: Sifter, ingest: Ingest, progress: Progress | None) -> int:
     files: list[tuple[Path, str | None]] = [
         (path, folder.resolve().name.encode(errors="replace").decode())
         for folder in inputs.folders
@@ -174,7 +174,11 @@ def _sift(inputs: Inputs, sifter: Sifter, progress: Progress | None) -> int:
             path = Path(f"{path}.gz")
             if not path.exists():
                 continue
-        sifter.sift(read_blocks(path, sifter.damage, advance), path, number, folder)
+        torn = torn_lines_if_plain(path)
+        if torn is None or not ingest.add_file(
+            path, sifter.file_writer(number, folder), torn, advance
+        ):
+            sifter.sift(read_blocks(path, sifter.damage, advance), path, number, folder)
     return done
 
 

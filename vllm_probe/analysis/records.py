@@ -1,5 +1,6 @@
 """Sift a file for records, and give them out as JSON lines for DuckDB to parse and check."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import msgspec
 
 from vllm_probe.analysis.blocks import Damage
 from vllm_probe.analysis.collectors import Unwrapper, json_value
+from vllm_probe.analysis.inputs import STDIN
 from vllm_probe.analysis.lines import EVENT_TAG, LogLine, parse_blocks
 
 _RECORD_START = EVENT_TAG.encode() + b"{"
@@ -20,6 +22,7 @@ _SCHEMA = re.compile(rb'"bi100-profile-event-v\d+"')
 _CLOCK = re.compile(rb"\d\d:\d\d:\d\d(?:\.\d+)?")
 _TIMER = re.compile(r"\[BI100_PROFILE\] (?:([A-Za-z][\w.-]{0,63}) (\d{1,12}(?:\.\d+)?) ms$)?")
 _TIMER_TORN = re.compile(r"\[BI100_PROFILE\] [\w.-]+ [\d.]+(?: m|\s*ms.+)?$")
+_LARGE_BYTES = 8 * 1024 * 1024
 _NOON = b"12:00:00"
 _SPACE = ord(" ")
 _MAX_HEADS, _MAX_HEAD_BYTES = 4096, 1000
@@ -54,12 +57,15 @@ class Sifter:
 
     def sift(self, blocks: Iterable[bytes], path: Path, file: int, folder: str | None) -> None:
         unwrapper = Unwrapper(self.damage)
-        bare = self._number(Writer(file, False, folder, None))
+        bare = self.file_writer(file, folder)
         rest = self._unusual_lines(blocks, ".jsonl" in path.suffixes, file, bare, unwrapper)
         for line in parse_blocks(rest, unwrapper):
             self._take(line, file, bare)
         if any(writer.logged for writer in islice(self.writers, bare, None)):
             self.logs.append(path)
+
+    def file_writer(self, file: int, folder: str | None) -> int:
+        return self._number(Writer(file, False, folder, None))
 
     def _number(self, writer: Writer) -> int:
         return self.writers.setdefault(writer, len(self.writers))
@@ -145,6 +151,22 @@ class Sifter:
         lines = list(parse_blocks([head + _RECORD_START + b"}"], Unwrapper(Damage())))
         alone = len(lines) == 1 and lines[0].text == EVENT_TAG + "{}"
         return self._opening(file, lines[0]) if alone else None
+
+
+def torn_lines_if_plain(path: Path) -> int | None:
+    """For a large file that looks like plain records, 1 if its last line is torn and 0 if not."""
+    try:
+        if str(path) == STDIN or not path.is_file() or path.stat().st_size < _LARGE_BYTES:
+            return None
+        with path.open("rb") as file:
+            first = file.readline(_LARGE_BYTES)
+            file.seek(-64, os.SEEK_END)
+            end = file.read().rstrip()
+    except OSError:
+        return None
+    return (
+        int(not end.endswith(b"}")) if end and first[:1] == b"{" and _SCHEMA.search(first) else None
+    )
 
 
 def _docker_text(line: bytes) -> bytes:

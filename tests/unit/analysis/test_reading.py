@@ -24,7 +24,7 @@ from tests.unit.analysis.workload import (
     write_lines,
 )
 from vllm_probe.analysis import ingest
-from vllm_probe.analysis.blocks import MAX_LINE_BYTES
+from vllm_probe.analysis.blocks import MAX_LINE_BYTES, read_blocks
 from vllm_probe.analysis.database import open_database
 from vllm_probe.analysis.recording import load
 
@@ -84,6 +84,30 @@ def test_folder_log_and_stdin_give_the_same_summary(tmp_path):
 def test_order_holds_across_batches(mixture, tmp_path, monkeypatch):
     monkeypatch.setattr(ingest, "_PART_BYTES", 1000)
     assert loaded(write_lines(tmp_path / "log", mixture[0])) == mixture[1]
+
+
+@pytest.mark.parametrize(
+    ("middle", "end", "in_place"),
+    [
+        ("", "", True),
+        ("", '{"schema":', True),
+        ('{"a":\n', "", False),
+        (log_line(OLD[0]) + "\n", "", False),
+    ],
+    ids=["clean", "torn end", "torn middle", "a log line"],
+)
+def test_a_large_file_parsed_in_place_gives_the_same(middle, end, in_place, tmp_path, monkeypatch):
+    lines = [compact(record) + "\n" for record in RECORDS + OLD[2:]]
+    path = tmp_path / "[a]*.gz"
+    path.write_text("".join([*lines[:9], middle, *lines[9:], end]))
+    others = write_jsonl(tmp_path / "b.jsonl", [*serve(3, run=LATER), {"schema": "other"}])
+    expected = loaded(path), loaded(others, path)
+    monkeypatch.setattr("vllm_probe.analysis.records._LARGE_BYTES", 10_000)
+    if in_place:
+        monkeypatch.setattr("vllm_probe.analysis.recording.read_blocks", None)
+        assert loaded(path) == expected[0]
+        monkeypatch.setattr("vllm_probe.analysis.recording.read_blocks", read_blocks)
+    assert (loaded(path), loaded(others, path)) == expected
 
 
 @pytest.mark.parametrize("records", [RECORDS, OLD], ids=["automatic", "hand-flushed"])
