@@ -204,3 +204,13 @@ def test_an_all_reduce_check_that_never_returns_is_named(tmp_path):
         (bundle,) = until(lambda: server.directory.exists() and server.bundles(), 300, "bundle")
     assert "all-reduce check had not finished" in bundle["error"]["message"]
     assert bundle["process"]["tp_rank"] == 1
+
+
+@pytest.mark.parametrize(
+    ("version", "model", "layers", "block"),
+    [("0.35", "dense", 4, "layer.mlp"), ("0.32", "moe", 2, "layer.moe")],
+)
+def test_regions_on_one_rank(tmp_path, version, model, layers, block):
+    with Server(version, tmp_path, model) as server:
+        _, records = server.ready().new_records(lambda: server.complete(tokens=3))
+    checks.assert_regions(records, checks.layer_counts(layers, feed_forward=block))

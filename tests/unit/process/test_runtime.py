@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ import vllm_probe
 from tests.serving.server import read_series, until
 from tests.simulated_cuda import SimulatedCuda
 from vllm_probe.process import failures, runtime
+from vllm_probe.process.gpu import sample_gpu
 from vllm_probe.process.recorder import Recorder
 from vllm_probe.schema import layout
 from vllm_probe.sinks import segment
@@ -153,3 +155,30 @@ def test_a_forked_child_starts_clean_and_does_not_keep_its_parent_alive(start):
     process.start()
     process.join(20)
     assert process.exitcode == 0
+
+
+def test_the_first_out_of_memory_names_its_allocator_snapshot(start):
+    worker = start()
+    worker.runtime.failures.history = SimpleNamespace(dump=lambda path: path.write_text("trace"))
+
+    def failing():
+        raise MemoryError("CUDA out of memory")
+
+    with pytest.raises(MemoryError):
+        worker.step(failing)
+    (snapshot,) = worker.probe.folder.glob(layout.SNAPSHOTS)
+    assert worker.bundles()[0]["memory_snapshot"] == snapshot.name
+
+
+def test_gpu_readings_reach_the_folder_and_what_the_card_lacks_is_no_metric(start):
+    worker = start()
+    worker.probe.process.pp_rank = worker.probe.process.dp_rank = 0
+    reading = {"uuid": "GPU-1", "name": "A card", "sm_clock_mhz": 900, "ecc_corrected": 0}
+    reader = SimpleNamespace(read=lambda: {**reading, "throttle_reasons": ["hw_thermal"]})
+    sample_gpu(worker.probe, reader)
+    (saved,) = until(lambda: read_series(worker.probe.folder, layout.GPU), 10, "reading")
+    assert reading.items() <= saved.items()
+    assert worker.metric("gpu_clock_hertz", "GPU-1") == 9e8
+    assert worker.metric("gpu_throttled", "GPU-1", "hw_thermal") == 1
+    names = {row["name"] for row in worker.probe.ledger.samples() if "gpu" in row["name"]}
+    assert names == {"gpu_clock_hertz", "gpu_throttled", "gpu_ecc_errors_total"}
