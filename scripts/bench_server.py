@@ -11,19 +11,20 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean, median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.serving.server import API_KEY, SMOLLM, Server
 
-TOKENS = 33
+# Few, because the two halves of a pair must be close in time on a machine whose speed drifts.
+TOKENS = 7
 
 
 def token_ms(server, switch, mode):
     """The mean interval between streamed tokens, so the prompt and the switch are left out."""
     switch.write_text(mode)
-    time.sleep(0.3)
+    time.sleep(0.15)
     body = {"model": SMOLLM, "prompt": "Once upon a time", "max_tokens": TOKENS, "temperature": 0}
     request = urllib.request.Request(
         f"http://127.0.0.1:{server.port}/v1/completions",
@@ -43,16 +44,19 @@ def compare(server, switch, mode, rounds):
         times = {each: token_ms(server, switch, each) for each in order}
         changes.append(times[mode] / times["off"] - 1)
         baselines.append(times["off"])
-    margin = 2 * stdev(changes) / len(changes) ** 0.5
+    # The sign test's interval for a median: it lies within sqrt(n) places of the middle.
+    changes.sort()
+    outside = max(0, round(rounds / 2 - rounds**0.5) - 1)
     print(
-        f"{mode}: {mean(changes):+.2%} a token (95%: {mean(changes) - margin:+.2%} to "
-        f"{mean(changes) + margin:+.2%}) on {mean(baselines):.1f} ms, over {rounds} pairs"
+        f"{mode}: median {median(changes):+.2%} a token (95%: {changes[outside]:+.2%} to "
+        f"{changes[-1 - outside]:+.2%}), mean {mean(changes):+.2%}, on {median(baselines):.1f} ms, "
+        f"over {rounds} pairs"
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=400)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as directory:
         switch = Path(directory, "switch")
@@ -70,12 +74,9 @@ def main():
             time.sleep(2)
             forwards = len(server.records())
             assert forwards == (rounds + 1) * TOKENS, "the switch did not turn the probe off"
-            for thread in ("serving", "background"):
-                own_s = server.metric(
-                    "vllm_probe_overhead_seconds_total", thread=thread, tp_rank="0"
-                )
-                print(f"By its own count, {thread}: {own_s / forwards * 1e6:.0f} us a forward")
-            compare(server, switch, "torch", max(2, rounds // 15))
+            own_s = server.metric("vllm_probe_overhead_seconds_total", thread="serving")
+            print(f"By the probe's own count, the serving thread: {own_s / forwards * 1e6:.0f} us")
+            compare(server, switch, "torch", max(2, rounds // 12))
 
 
 if __name__ == "__main__":

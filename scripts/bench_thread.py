@@ -29,7 +29,7 @@ from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.structure import Seam
-from vllm_probe.timing.tape import Timer
+from vllm_probe.timing.tape import make_timer
 
 NAMES = [f"layer.part{index}" for index in range(6)] * 40
 POSITIONS = SimpleNamespace(shape=(8,))
@@ -198,7 +198,7 @@ def compare(title, worker, body, forwards, target, rounds):
 def cost_of_having_layers(worker, rounds):
     """Between detail forwards, a model with 240 seams against one with none."""
     seams = [Seam(SimpleNamespace(forward=bool), "forward", name) for name in NAMES]
-    wrappers, ratios = LayerWrappers(seams, lambda seam: Timer(seam.name)), []
+    wrappers, ratios = LayerWrappers(seams, lambda seam: make_timer(seam.name)), []
     worker.steps.detail_every = 10**9
     for _ in range(rounds):
         costs = []

@@ -10,7 +10,7 @@ from vllm_probe.timing.layers import LayerWrappers, timed
 from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.reader import Reader
 from vllm_probe.timing.steps import Batch, Steps
-from vllm_probe.timing.tape import EXECUTE, MODEL, Timer
+from vllm_probe.timing.tape import EXECUTE, MODEL, make_timer
 
 
 class Rig:
@@ -25,9 +25,9 @@ class Rig:
         marker = SimpleNamespace(enter=lambda *_: None, leave=bool)
         gc = SimpleNamespace(total_ns=0, step=None)
         self.steps = Steps(clock, marker, gc, detail_every, self.faults.append)
-        self.steps.layers = LayerWrappers(self.seams, lambda seam: Timer(seam.name))
+        self.steps.layers = LayerWrappers(self.seams, lambda seam: make_timer(seam.name))
         self.reader = Reader(self.steps, 0, {}, self.lost.append)
-        self._execute, self._model = Timer(EXECUTE), Timer(MODEL)
+        self._execute, self._model = make_timer(EXECUTE), make_timer(MODEL)
 
     def __enter__(self):
         return self

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from time import perf_counter_ns
 from typing import Any
@@ -16,7 +16,16 @@ from vllm_probe.timing.clocks import Clock, CudaClock, HostClock
 from vllm_probe.timing.steps import Forward
 from vllm_probe.timing.sync import SyncTimer
 from vllm_probe.timing.tally import Record, build_record, tally, timeline
-from vllm_probe.timing.tape import MAX_REGIONS, Edge, Tape, Timer, Value, current
+from vllm_probe.timing.tape import (
+    MAX_REGIONS,
+    Edge,
+    Outside,
+    Tape,
+    Timer,
+    Value,
+    current,
+    make_timer,
+)
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 _TEXT = re.compile(r"[^\ud800-\udfff]{0,64}")
@@ -70,18 +79,18 @@ class Manual:
     def event_enabled(self) -> bool:
         return self.settings.mode == "event" and not self.silenced()
 
-    def timer(self, name: object) -> AbstractContextManager[None]:
+    def timer(self, name: object) -> Timer:
         name = _checked_name(name)
         if not self._keeps(name):
             return nullcontext()
         return self.unfiltered_timer(name, outside=self._mark_loose)
 
     def unfiltered_timer(
-        self, name: str, alias: str | None = None, outside: Callable[[Edge], None] | None = None
+        self, name: str, alias: str | None = None, outside: Outside | None = None
     ) -> Timer:
         if self.settings.mode == "sync":
             return SyncTimer(name, alias, self._settle, log.print_region)
-        return Timer(name, alias, outside)
+        return make_timer(name, alias, outside)
 
     def count(self, name: object, metadata: dict[str, Any]) -> None:
         name = _checked_name(name)
@@ -145,7 +154,11 @@ class Manual:
         events = tape.marks[2::3]
         tape.clock.wait(events)
         end_ns = perf_counter_ns()
-        regions = tally(timeline(tape))
+        try:
+            regions = tally(timeline(tape))
+        except Exception as error:
+            log.warn_once(f"A forward's record is lost: reading it failed with {error!r:.200}")
+            return None
         tape.clock.recycle(events)
         if not regions:
             return None

@@ -32,7 +32,7 @@ def register():
 def follow_switch():
     global wanted
     while True:
-        time.sleep(0.2)
+        time.sleep(0.05)
         wanted = Path(os.environ["PROBE_SWITCH"]).read_text() or wanted
         joined = runtime.joined()
         if joined is None or running.is_set() == (wanted == "on"):

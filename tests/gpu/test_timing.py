@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 from tests.gpu import measure  # noqa: E402
-from vllm_probe.timing.tape import Timer  # noqa: E402
+from vllm_probe.timing.tape import make_timer  # noqa: E402
 
 
 def test_event_times_agree_with_the_wall_clock():
@@ -49,7 +49,7 @@ def test_a_capture_survives_timers_and_the_reader_thread():
     expected = measure.model()(batch)
 
     def captured():
-        with Timer("hand.placed"):
+        with make_timer("hand.placed"):
             return measure.model()(batch)
 
     with measure.rig() as probe, measure.reading_behind(probe, 0.0005) as records:
@@ -68,7 +68,7 @@ def test_a_region_on_another_stream_is_timed_there():
     side = torch.cuda.Stream()
 
     def work():
-        with torch.cuda.stream(side), Timer("side"):
+        with torch.cuda.stream(side), make_timer("side"):
             torch.cuda._sleep(200_000_000)
 
     with measure.rig() as probe:

@@ -1,6 +1,7 @@
 """The five bi100_* functions."""
 
 import asyncio
+import contextlib
 import enum
 import json
 import os
@@ -202,6 +203,13 @@ def test_timers_outside_any_forward_are_bounded_and_the_outer_one_still_ends(cap
         region(*["many"] * (2 * MAX_REGIONS))
     assert flushed() == {"many": MAX_REGIONS, "outer": 1}
     assert "holds only the first" in caplog.text
+
+
+def test_a_timer_works_in_an_exit_stack_and_lets_the_exception_through():
+    with pytest.raises(KeyError), contextlib.ExitStack() as stack:
+        stack.enter_context(timer("a"))
+        raise KeyError
+    assert flushed() == {"a": 1}
 
 
 def test_filters_are_whole_name_globs_over_regions_and_counters(configure):

@@ -20,7 +20,7 @@ from vllm_probe.timing.clocks import Clock, CudaClock, HostClock
 from vllm_probe.timing.graphs import GraphTiming
 from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.steps import Batch, Forward, Steps
-from vllm_probe.timing.tape import EXECUTE, MODEL, SAMPLE, Timer
+from vllm_probe.timing.tape import EXECUTE, MODEL, SAMPLE, Timer, make_timer
 
 Call = Callable[..., Any]
 # Gives InFlight's optional fields. It is asked only after a failure.
@@ -46,7 +46,7 @@ class Recorder:
             clock, probe.segment, probe.gc, settings.detail_every, partial(probe.fault, "layers")
         )
         self.steps.recording = settings.auto
-        timer = manual.unfiltered_timer if settings.auto else Timer
+        timer = manual.unfiltered_timer if settings.auto else make_timer
         self.execute, self.sample, self.model = timer(EXECUTE), timer(SAMPLE), timer(MODEL)
         self.nan_check: NanCheck | None = None
         self.graphs: GraphTiming | None = None

@@ -1,16 +1,14 @@
 """Wrappers on a model's seams that go in for one forward and come out again."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from vllm_probe.timing import dynamo
 from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.tape import Timer
 
-Region = AbstractContextManager[None]
 
-
-def timed(call: Callable[..., Any], region: Region) -> Callable[..., Any]:
+def timed(call: Callable[..., Any], region: Timer) -> Callable[..., Any]:
     def in_region(*args: Any, **kwargs: Any) -> Any:
         if dynamo.tracing():
             return call(*args, **kwargs)
@@ -26,7 +24,7 @@ class LayerWrappers:
     """Shadows each seam's method in its owner's __dict__: hooks would not fire on modules whose
     `forward` vLLM calls directly, and setattr on a module is ten times slower."""
 
-    def __init__(self, seams: Iterable[Seam], region: Callable[[Seam], Region]) -> None:
+    def __init__(self, seams: Iterable[Seam], region: Callable[[Seam], Timer]) -> None:
         # Tied layers and shared kernels are one object reached twice.
         unique = {(id(seam.owner), seam.method): seam for seam in seams}
         self._seams = [(seam.owner, seam.method, region(seam)) for seam in unique.values()]

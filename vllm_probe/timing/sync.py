@@ -4,16 +4,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from time import perf_counter_ns
 
-from vllm_probe.timing.tape import Timer
+from vllm_probe.timing.tape import make_timer
 
 # The open regions' names and start times. None is for one that is not being timed.
 _starts: ContextVar[tuple[tuple[str, int | None], ...]] = ContextVar("vllm_probe_sync", default=())
 
 
-class SyncTimer(Timer):
+class SyncTimer:
     """`settle` waits for the device, or returns False where nothing may be timed."""
-
-    __slots__ = ("report", "settle")
 
     def __init__(
         self,
@@ -22,18 +20,20 @@ class SyncTimer(Timer):
         settle: Callable[[], bool],
         report: Callable[[str, float], None],
     ) -> None:
-        super().__init__(name, alias)
+        self.name = name
+        self.shown = alias or name
+        self.timer = make_timer(name, alias)
         self.settle = settle
         self.report = report
 
     def __enter__(self) -> None:
         start_ns = None
         outer = _starts.get()
-        repeated = any(name == self.opening.name and began for name, began in outer)
+        repeated = any(name == self.name and began for name, began in outer)
         if not repeated and self.settle():
-            super().__enter__()
+            self.timer.__enter__()
             start_ns = perf_counter_ns()
-        _starts.set((*outer, (self.opening.name, start_ns)))
+        _starts.set((*outer, (self.name, start_ns)))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         *outer, (_, start_ns) = _starts.get() or (("", None),)
@@ -49,5 +49,5 @@ class SyncTimer(Timer):
                 raise
             return
         elapsed_ms = (perf_counter_ns() - start_ns) / 1e6
-        super().__exit__(kind, error, traceback)
-        self.report(self.opening.alias or self.opening.name, elapsed_ms)
+        self.timer.__exit__(None, None, None)
+        self.report(self.shown, elapsed_ms)

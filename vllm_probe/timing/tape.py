@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from time import perf_counter_ns
 from typing import Any, NamedTuple
@@ -111,41 +112,42 @@ current: ContextVar[Tape] = ContextVar("vllm_probe_tape", default=_NO_FORWARD)
 _current = current.get
 
 
-class Timer:
-    """Times one name on the current tape. It keeps no state, so it nests and is shared."""
+Outside = Callable[[Edge], None]
+Timer = AbstractContextManager[None]
 
-    __slots__ = ("closing", "opening", "outside")
 
-    def __init__(
-        self, name: str, alias: str | None = None, outside: Callable[[Edge], None] | None = None
-    ) -> None:
-        self.opening = Edge(OPEN, name, alias)
-        self.closing = Edge(CLOSE, name, alias)
-        self.outside = outside
+def make_timer(name: str, alias: str | None = None, outside: Outside | None = None) -> Timer:
+    """Times one name on the current tape. It keeps no state, so it nests and is shared.
 
-    # Both write out the usual case of Tape.mark, since a call would add a quarter to its cost.
-    def __enter__(self) -> None:
+    It has a class of its own because `with` on two closures costs a quarter less than on two
+    methods. `outside` gets the marks that are made when no tape is open.
+    """
+    ends = {
+        "__enter__": staticmethod(_marker(Edge(OPEN, name, alias), outside)),
+        "__exit__": staticmethod(_marker(Edge(CLOSE, name, alias), outside)),
+    }
+    timer: Timer = type("Timer", (), ends)()
+    return timer
+
+
+def _marker(edge: Edge, outside: Outside | None) -> Callable[..., None]:
+    # `with` passes up to three arguments, and ExitStack the timer as well.
+    def mark(a: object = None, b: object = None, c: object = None, d: object = None) -> None:
         tape = _current()
         try:
             event = tape.take()
             event.record()
         except Exception:
-            self._mark_slowly(tape, self.opening)
+            if tape.open:
+                tape.mark(edge)
+            elif outside:
+                outside(edge)
         else:
-            tape.marks += (self.opening, perf_counter_ns(), event)
+            # The usual case of Tape.mark, written out in its cheapest form.
+            now_ns = perf_counter_ns()
+            marks = tape.marks
+            marks.append(edge)
+            marks.append(now_ns)
+            marks.append(event)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        tape = _current()
-        try:
-            event = tape.take()
-            event.record()
-        except Exception:
-            self._mark_slowly(tape, self.closing)
-        else:
-            tape.marks += (self.closing, perf_counter_ns(), event)
-
-    def _mark_slowly(self, tape: Tape, edge: Edge) -> None:
-        if tape.open:
-            tape.mark(edge)
-        elif self.outside:
-            self.outside(edge)
+    return mark

@@ -137,4 +137,4 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
 def test_without_plotly_it_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
     result = command("report", "-", "-o", tmp_path / "a", stdin=json.dumps(serve(1)[0]), status=2)
-    assert "vllm-probe[report]" in result.stderr
+    assert "pip install plotly" in result.stderr

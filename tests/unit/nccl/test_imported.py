@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from vllm_probe.cli import app
-from vllm_probe.nccl import describe
+from vllm_probe.nccl.text import describe
 from vllm_probe.schema.check import Check
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

@@ -11,7 +11,7 @@ from tests.simulated_cuda import SimulatedCuda
 from vllm_probe.timing import steps, tape
 from vllm_probe.timing.steps import Batch
 from vllm_probe.timing.tally import tally
-from vllm_probe.timing.tape import CLOSE, OPEN, Edge, Timer
+from vllm_probe.timing.tape import CLOSE, OPEN, Edge, make_timer
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def times(record, key):
 def test_a_forward_is_read_once_the_device_has_finished_and_never_waited_for(cuda, rig):
     def model():
         cuda.kernel(1)
-        with Timer("outer"):
+        with make_timer("outer"):
             cuda.kernel(2)
-            with Timer("inner"), Timer("outer"):
+            with make_timer("inner"), make_timer("outer"):
                 cuda.kernel(4)
 
     rig.step(model)
@@ -83,7 +83,7 @@ def test_a_failed_forward_uses_its_step_and_leaves_nothing_else(cuda, rig):
     error = KeyError("the model's own")
 
     def failing():
-        with Timer("doomed"):
+        with make_timer("doomed"):
             cuda.kernel(50)
             raise error
 
@@ -112,7 +112,7 @@ def test_timers_are_inert_and_the_reader_stays_away_during_a_capture(cuda, rig):
     graph = cuda.CUDAGraph()
 
     def capture():
-        with cuda.graph(graph), Timer("captured"):
+        with cuda.graph(graph), make_timer("captured"):
             cuda.kernel(5)
             assert rig.read() == []
 
@@ -144,7 +144,7 @@ def test_unread_forwards_are_capped_and_steps_keep_counting(cuda, rig):
 def test_a_forward_with_too_many_regions_is_dropped_and_not_cut_short(cuda, rig):
     def model():
         for _ in range(tape.MAX_REGIONS):
-            with Timer("many"):
+            with make_timer("many"):
                 pass
 
     rig.step(model)

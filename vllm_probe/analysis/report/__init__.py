@@ -26,7 +26,7 @@ def plotly_script() -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise InputError("The report needs plotly: pip install 'vllm-probe[report]'") from error
+        raise InputError("The report needs plotly: pip install plotly") from error
     return str(get_plotlyjs())
 
 
