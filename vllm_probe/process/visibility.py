@@ -49,13 +49,13 @@ def _mode_advice(configuration: Configuration) -> list[str]:
         left = "no layer" if configuration.graphs == "full" else "only the attention kernel"
         advice.append(
             f"Decode steps replay a CUDA graph, where {left} can be seen; BI100_PROFILE_GRAPHS=1 "
-            "times the visible regions there too, for about 1% of a 5 ms step."
+            "times the visible regions there too, for an estimated 1% of a 5 ms step."
         )
     if configuration.compiled:
         keeps = ", and keep the graphs" if configuration.graphs != "none" else ""
         advice.append(
             f"-cc.mode=none would show the layers that compiling hides{keeps}, at the cost of its "
-            "fused kernels; --enforce-eager shows all, and can halve the speed of decoding."
+            "fused kernels; --enforce-eager shows all, but decodes more slowly."
         )
         if ALL_REDUCE in configuration.timed:
             advice.append(f"An all-reduce that is fused with a norm is not in {ALL_REDUCE}.")

@@ -18,9 +18,9 @@ def compare(database: Database, base: Recording, new: Recording, threshold_perce
     measured = changes(database)
     if not measured:
         notes.append(
-            "Too few forwards have a like-shaped one in the other input, so nothing can be said "
-            "of same-shape time. Send both servers similar traffic, with the same "
-            "BI100_PROFILE_DETAIL_EVERY, or record for longer."
+            "Too few forwards have a like-shaped one in the other input, so the gate cannot "
+            "judge, and any same-shape time above rests on very few. Send both servers similar "
+            "traffic, with the same BI100_PROFILE_DETAIL_EVERY, or record for longer."
         )
     elif (matched_share or 0) < 0.5:
         notes.append(
