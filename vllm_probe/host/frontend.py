@@ -27,7 +27,8 @@ def _wrap_create_engine_config(prepare_engine: Callable[[], None], create: Call)
     @wraps(create)
     def create_engine_config(*args: Any, **kwargs: Any) -> Any:
         config = create(*args, **kwargs)
-        serving = sys.argv[1:2] == ["serve"] or sys.argv[0].endswith("api_server.py")
+        # An embedding program may have left argv empty.
+        serving = sys.argv[1:2] == ["serve"] or "".join(sys.argv[:1]).endswith("api_server.py")
         if joined := join("launcher" if serving else "script", config):
             prepare_engine()
             with joined.probe.guard("metrics"):

@@ -81,7 +81,8 @@ class _Steps:
         if kind not in self._output_types:
             self._output_types.add(kind)
             if hasattr(kind, "get_output"):
-                PATCHES.wrap(kind, "get_output", partial(_wrap_get_output, self._recorder))
+                with self._recorder.guard("crash"):
+                    PATCHES.wrap(kind, "get_output", partial(_wrap_get_output, self._recorder))
 
 
 def _wrap_get_output(recorder: Recorder, get_output: Call) -> Call:

@@ -1,6 +1,5 @@
 """A worker's forwards, whatever the engine: the host adapters call this and nothing below it."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -35,6 +34,7 @@ class Recorder:
         settings = probe.settings
         self._failures = runtime.failures
         self._manual = manual
+        self.guard = probe.guard
         self.device_clock = device_clock
         self.patches = Patches()
         self.gate = CaptureGate()
@@ -82,7 +82,7 @@ class Recorder:
             if self.nan_check and batch.phase in SERVING_PHASES:
                 self.nan_check.begin(batch.prefill_tokens + batch.decode_tokens)
             forward = self.latest = self.steps.begin(batch, entered_ns)
-            self._probe.serving_thread = threading.get_ident()
+            self._probe.serving_thread = forward.thread
             return forward
         except Exception as error:
             self._working = False

@@ -11,12 +11,16 @@ import pytest
 import vllm_probe
 from tests.serving.server import read_series, until
 from tests.simulated_cuda import SimulatedCuda
+from tests.unit.host.test_batch import output
+from vllm_probe.host import frontend
+from vllm_probe.host.v1_steps import wrap_steps
 from vllm_probe.process import failures, runtime
 from vllm_probe.process.gpu import sample_gpu
 from vllm_probe.process.recorder import Recorder
 from vllm_probe.schema import layout
 from vllm_probe.sinks import segment
 from vllm_probe.timing.clocks import CudaClock
+from vllm_probe.timing.patches import Patches
 from vllm_probe.timing.steps import Batch
 
 
@@ -182,3 +186,23 @@ def test_gpu_readings_reach_the_folder_and_what_the_card_lacks_is_no_metric(star
     assert worker.metric("gpu_throttled", "GPU-1", "hw_thermal") == 1
     names = {row["name"] for row in worker.probe.ledger.samples() if "gpu" in row["name"]}
     assert names == {"gpu_clock_hertz", "gpu_throttled", "gpu_ecc_errors_total"}
+
+
+def test_an_output_whose_class_cannot_be_patched_is_still_returned(start):
+    class Sealed(type):
+        def __setattr__(cls, name, value):
+            raise TypeError("as for a class written in C")
+
+    worker, result = start(), Sealed("Output", (), {"get_output": print})()
+    host = SimpleNamespace(model_config=None, execute_model=lambda _: result)
+    wrap_steps(host, worker.recorder, Patches())
+    assert host.execute_model(output(new=[(4, 0)])) is result
+    assert worker.metric("errors_total", "crash") == 1
+
+
+def test_a_program_with_an_empty_argv_is_a_script(monkeypatch):
+    roles = []
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.setattr(frontend, "join", lambda role, config: roles.append(role))
+    (hook,) = frontend.hooks(print)
+    assert (hook.wrap(lambda: "config")(), roles) == ("config", ["script"])
