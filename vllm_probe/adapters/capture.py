@@ -23,8 +23,12 @@ def prepare_for_captures(worker: Any, device: Any, captures: Captures, patches: 
 
 
 def _profiler_is_on(worker: "weakref.ref[Any]") -> bool:
-    """Also while it waits out a delay, and when it is Proton or CUDA's, which torch cannot see."""
-    return bool(getattr(getattr(worker(), "profiler", None), "_active", False))
+    """Also while it waits out a delay, and when it is Proton or CUDA's, which torch cannot see.
+
+    Proton's session for CUDA graphs stays open between profiles.
+    """
+    profiler = getattr(worker(), "profiler", None)
+    return any(getattr(profiler, name, False) for name in ("_active", "has_cuda_graph_session"))
 
 
 def _wrap_profile(captures: Captures, profile: Call) -> Call:
@@ -32,7 +36,7 @@ def _wrap_profile(captures: Captures, profile: Call) -> Call:
 
     @wraps(profile)
     def end_capture_then_profile(*args: Any, **kwargs: Any) -> Any:
-        captures.end()
+        captures.end("profiler")
         return profile(*args, **kwargs)
 
     return end_capture_then_profile

@@ -1,5 +1,6 @@
 """Traces a worker's next steps with torch's profiler, when a file in the launch folder asks."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable
@@ -7,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_probe.agent import capture_files
 from vllm_probe.agent.writer import Writer
 from vllm_probe.formats import layout
 from vllm_probe.formats.capture import (
-    FACTS_KEY,
+    MAX_EVENTS,
     MAX_SECONDS,
     STEP_ANNOTATION,
     CaptureAnswer,
@@ -25,7 +26,7 @@ from vllm_probe.formats.capture import (
 from vllm_probe.timing import profiler
 from vllm_probe.timing.layers import LayerWrappers, timed
 from vllm_probe.timing.ring import HEAD, PHASES, SERVING_PHASES
-from vllm_probe.timing.steps import Call, ReadWork, Steps
+from vllm_probe.timing.steps import EXECUTE_EDGE, Call, ReadWork, Steps
 from vllm_probe.timing.tape import SAMPLE
 
 if TYPE_CHECKING:
@@ -52,6 +53,14 @@ class Host:
     annotations: "weakref.ref[LayerWrappers] | None" = None
 
 
+class _Step(NamedTuple):
+    number: int
+    phase: str
+    tokens: int
+    # Called only when the trace is saved: during the step, that would show as an idle GPU.
+    estimate_work: Callable[[], dict[str, int] | None] | None
+
+
 @dataclass
 class _Tracing:
     request: CaptureRequest
@@ -59,7 +68,31 @@ class _Tracing:
     began_unix_us: int
     deadline_s: float
     paused_s: float
-    steps: list[TracedStep] = field(default_factory=list)
+    # The first is the warm-up.
+    steps: list[_Step] = field(default_factory=list)
+    ended_by: str | None = None
+    events: int | None = None
+
+    def add_pause(self, seconds: float) -> None:
+        self.paused_s += seconds
+
+    def limit_reached(self) -> str | None:
+        """The limit that ends it before another step. It always has one step after the warm-up."""
+        counted = len(self.steps) - 1
+        if counted < 1:
+            return None
+        if counted >= self.request.steps:
+            return "steps"
+        if self.session.estimate_events(len(self.steps)) >= MAX_EVENTS:
+            return "events"
+        return "time" if time.monotonic() > self.deadline_s else None
+
+
+def _describe(error: Exception) -> str:
+    """An error's type, without its message, which could quote a request."""
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return f"{type(error).__name__} ({os.strerror(error.errno)})"
+    return type(error).__name__
 
 
 class Captures:
@@ -96,28 +129,36 @@ class Captures:
         self._look_queued = True
         self._folder.put(self._feature, self._read_request)
 
-    def before_half(self) -> None:
-        """On the serving thread, at each half of a step while a capture is armed or running."""
-        if self._armed or self.tracing:
-            self._steps.ask_before_work = True
-            self._guarded(self._advance)
+    def before_half(self) -> bool:
+        """On the serving thread, before a half of a step. Whether a capture was armed or running.
 
-    def end(self) -> None:
+        While one is, it asks to be called at the next half too.
+        """
+        if not (self._armed or self.tracing):
+            return False
+        self._steps.ask_before_work = True
+        self._guarded(self._advance)
+        return True
+
+    def end(self, why: str = "idle") -> None:
         """On the serving thread: stop tracing now, if it is."""
         if self.tracing:
-            self._guarded(self._stop)
+            self._guarded(partial(self._stop, why))
 
     def _guarded(self, call: Callable[[], None]) -> None:
+        tracing = self.tracing
         try:
             call()
         except Exception as error:
             self._armed = None
-            self._answer(self._last_id, "refused", f"the profiler failed with {error!r:.300}")
+            reason = f"the profiler failed with {_describe(error)}"
+            self._answer(self._last_id, "refused", reason, tracing or self.tracing)
             self._feature.fail(error)
             # A profiler that is left on would fill the memory.
             with self._feature:
                 if tracing := self._take_tracing():
                     tracing.session.stop()
+                    tracing.session.free()
 
     def _read_request(self, folder: Path) -> None:
         self._look_queued = False
@@ -145,20 +186,11 @@ class Captures:
             self._start(armed[0])
         if not ((tracing := self.tracing) and is_first_half):
             return
-        counted = sum(not step.warm_up for step in tracing.steps)
-        if counted >= tracing.request.steps or (counted and time.monotonic() > tracing.deadline_s):
-            self._stop()
-            return
-        work = self._read_work()
-        tracing.steps.append(
-            TracedStep(
-                step=row.step,
-                phase=phase,
-                tokens=row.prefill_tokens + row.decode_tokens,
-                warm_up=self.host.ranks > 1 and not tracing.steps,
-                work=(work and work()) or {},
-            )
-        )
+        if limit := tracing.limit_reached():
+            self._stop(limit)
+        else:
+            tokens = row.prefill_tokens + row.decode_tokens
+            tracing.steps.append(_Step(row.step, phase, tokens, self._read_work()))
 
     def _start(self, request: CaptureRequest) -> None:
         began_s, began_unix_us = time.monotonic(), time.time_ns() // 1000
@@ -184,41 +216,75 @@ class Captures:
         def with_regions(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as undo:
                 if wrappers:
-                    undo.callback(wrappers.remove)
-                    self._feature.run(wrappers.install)
+                    undo.callback(self._remove_regions, wrappers)
+                    self._feature.run(partial(self._install_regions, wrappers, edge))
                 return call(*args, **kwargs)
 
         return with_regions
+
+    def _install_regions(self, wrappers: LayerWrappers, edge: int) -> None:
+        """Wrap the layers only once their Python is about to run, where the probe sees that.
+
+        Wrapping them for a graph's replay would name nothing, and keep the GPU waiting.
+        """
+        steps = self._steps
+        if edge == EXECUTE_EDGE and not (steps.timing and steps.model_callers):
+            wrappers.install()
+            return
+        wrappers.install(layers_run=False)
+        steps.before_layers = partial(self._install_layers, wrappers)
+
+    def _install_layers(self, wrappers: LayerWrappers) -> None:
+        with self._feature:
+            self._remove_regions(wrappers)
+            wrappers.install()
+
+    def _remove_regions(self, wrappers: LayerWrappers) -> None:
+        self._steps.before_layers = None
+        wrappers.remove()
 
     def _take_tracing(self) -> _Tracing | None:
         tracing, self.tracing, self._steps.annotate = self.tracing, None, None
         return tracing
 
-    def _stop(self) -> None:
-        tracing, host, began_s = self.tracing, self.host, time.monotonic()
+    def _stop(self, why: str) -> None:
+        began_s, tracing = time.monotonic(), self._take_tracing()
         assert tracing is not None
-        facts = TraceFacts(
-            process=self._process,
-            dtype=host.dtype,
-            quantization=host.quantization,
-            steps=tracing.steps,
-        )
-        tracing.session.add_json(FACTS_KEY, facts.model_dump_json(exclude_none=True))
-        self._take_tracing()
+        tracing.ended_by = why
         tracing.session.stop()
-        tracing.paused_s += time.monotonic() - began_s
+        tracing.add_pause(time.monotonic() - began_s)
         self._saver.put(self._feature, partial(self._save, tracing))
+
+    def _facts(self, steps: list[_Step]) -> TraceFacts:
+        """A lone rank that went idle after one step keeps that step, or there would be none."""
+        host = self.host
+        has_warm_up = host.ranks > 1 or len(steps) > 1
+        traced = [
+            TracedStep(
+                step=step.number,
+                phase=step.phase,
+                tokens=step.tokens,
+                warm_up=has_warm_up and step is steps[0],
+                work=(step.estimate_work and step.estimate_work()) or {},
+            )
+            for step in steps
+        ]
+        return TraceFacts(
+            process=self._process, dtype=host.dtype, quantization=host.quantization, steps=traced
+        )
 
     def _save(self, tracing: _Tracing) -> None:
         capture, process = tracing.request.id, self._process
         path = layout.capture_trace_file(self._folder.path, capture, process.host, process.pid)
         room = int(self._folder.max_bytes * _SHARE_OF_CAP / self.host.ranks)
         try:
-            tracing.paused_s += capture_files.save_trace(tracing.session, path, room)
+            tracing.events = capture_files.save_trace(
+                tracing.session, self._facts(tracing.steps), path, room, tracing.add_pause
+            )
         except capture_files.TooLargeError as error:
             self._answer(capture, "refused", str(error), tracing)
         except Exception as error:
-            self._answer(capture, "refused", f"saving failed with {error!r:.300}", tracing)
+            self._answer(capture, "refused", f"saving failed with {_describe(error)}", tracing)
         else:
             self._answer(capture, "saved", None, tracing)
             self._log.info(f"Saved a capture of {len(tracing.steps)} steps to {path}")
@@ -230,5 +296,7 @@ class Captures:
         answer = CaptureAnswer(id=capture, process=self._process, state=state, reason=reason)
         if tracing:
             answer.began_unix_us = tracing.began_unix_us
+            answer.ended_unix_us = time.time_ns() // 1000
             answer.paused_ms = round(1000 * tracing.paused_s, 3)
+            answer.ended_by, answer.events = tracing.ended_by, tracing.events
         self._folder.put(self._files, partial(capture_files.write_answer, answer))

@@ -1,18 +1,21 @@
 """A worker's part in a capture that touches the launch folder. None of it is for vLLM's threads."""
 
 import gzip
+import io
 import os
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from vllm_probe.formats import layout
-from vllm_probe.formats.capture import CaptureAnswer
+from vllm_probe.formats.capture import FACTS_KEY, CaptureAnswer, TraceFacts
 from vllm_probe.formats.files import DRAFT_SUFFIX, write_whole
 from vllm_probe.timing.profiler import Session
 
 _MAX_TRACE_BYTES = 256_000_000
+_BLOCK_BYTES = 256 * 1024
 
 
 class TooLargeError(Exception):
@@ -43,19 +46,34 @@ def write_answer(answer: CaptureAnswer, folder: Path) -> None:
     write_whole(path, answer.model_dump_json().encode())
 
 
-def save_trace(session: Session, path: Path, max_packed_bytes: int) -> float:
-    """Returns the seconds for which torch kept the GIL. Raises TooLargeError or OSError."""
-    with tempfile.TemporaryDirectory(prefix="vllm-probe-capture-") as directory:
-        plain = Path(directory) / "trace.json"
+def save_trace(
+    session: Session,
+    facts: TraceFacts,
+    path: Path,
+    max_packed_bytes: int,
+    paused: Callable[[float], None],
+) -> int:
+    """Save a stopped session, and return how many events it had. Raises TooLargeError or OSError.
+
+    The session is freed whatever happens. `paused` gets the seconds for which the export and the
+    freeing held the server up: the first keeps the GIL, and the second the allocator's locks too.
+    """
+    with ExitStack() as cleanup:
         began_s = time.monotonic()
-        session.export(plain)
-        export_s = time.monotonic() - began_s
+        try:
+            directory = tempfile.TemporaryDirectory(prefix="vllm-probe-capture-")
+            plain = Path(cleanup.enter_context(directory)) / "trace.json"
+            session.export(plain)
+        finally:
+            session.free()
+            paused(time.monotonic() - began_s)
         if (size := plain.stat().st_size) > _MAX_TRACE_BYTES:
             raise TooLargeError(
                 f"its trace has {size / 1e6:,.0f} MB, and the limit is "
                 f"{_MAX_TRACE_BYTES / 1e6:,.0f} MB. Ask for fewer --steps"
             )
-        packed = gzip.compress(plain.read_bytes(), compresslevel=3)
+        _add_facts(plain, facts)
+        packed, events = _pack(plain)
     if len(packed) > max_packed_bytes:
         raise TooLargeError(
             f"its trace takes {len(packed) / 1e6:,.2f} MB, and this rank's part of the directory's "
@@ -63,4 +81,23 @@ def save_trace(session: Session, path: Path, max_packed_bytes: int) -> float:
             "BI100_PROFILE_MAX_MB"
         )
     write_whole(path, packed)
-    return export_s
+    return events
+
+
+def _add_facts(trace: Path, facts: TraceFacts) -> None:
+    """Add them as the trace's last key. torch's own way to do so corrupts JSON's escapes."""
+    with trace.open("r+b") as file:
+        start = file.seek(max(0, trace.stat().st_size - _BLOCK_BYTES))
+        file.seek(start + file.read().rindex(b"}"))
+        file.write(f', "{FACTS_KEY}": {facts.model_dump_json(exclude_none=True)}}}'.encode())
+        file.truncate()
+
+
+def _pack(trace: Path) -> tuple[bytes, int]:
+    """The gzipped trace, and its number of events. It is never in memory whole."""
+    packed, events = io.BytesIO(), 0
+    with trace.open("rb") as file, gzip.open(packed, "wb", compresslevel=3) as stream:
+        while block := file.read(_BLOCK_BYTES) + file.readline():
+            events += block.count(b'"dur":')
+            stream.write(block)
+    return packed.getvalue(), events

@@ -149,8 +149,9 @@ class Recorder:
             self._agent.thread.wake()
             # From this thread, because the step may keep the GIL and never return.
             self._agent.peers.monitor_inbox.send(WORK_BEGAN)
-        self._read_allocator()
-        self.captures.before_half()
+        # In a trace, reading the allocator at each half would show as an idle GPU.
+        if not self.captures.before_half():
+            self._read_allocator()
 
     def _read_work(self) -> Callable[[], dict[str, int] | None] | None:
         feature, estimate = self.features.estimates, self.estimate_work

@@ -13,6 +13,8 @@ from vllm_probe.formats.reading import UnreadableError, read_saved
 MAX_STEPS = 50
 # Tracing ends at the first step that begins after this long.
 MAX_SECONDS = 10
+# It also ends at about this many events, since the pause and the memory grow with each.
+MAX_EVENTS = 100_000
 # The key of `TraceFacts` in a trace, and the start of each step's annotation, before its number.
 FACTS_KEY = "vllm_probe"
 STEP_ANNOTATION = "vllm_probe step "
@@ -35,15 +37,21 @@ class CaptureAnswer(Saved):
     # Why it was refused.
     reason: str | None = None
     began_unix_us: int | None = None
-    # For how long starting the profiler, stopping it and exporting held the serving thread.
+    # For how long starting the profiler, stopping it, exporting and freeing held the server.
     paused_ms: float | None = None
+    # When the trace was saved or given up, and so the capture's work was over.
+    ended_unix_us: int | None = None
+    # What ended the tracing: `steps`, `events`, `time`, `idle`, or vLLM's own `profiler`.
+    ended_by: str | None = None
+    # How many events the saved trace has.
+    events: int | None = None
 
 
 class TracedStep(Saved):
     step: int
     phase: str
     tokens: int
-    # Ranks start their profilers at different moments, and wait for each other in this step.
+    # A profiler's first step is slow, and in it ranks wait for each other's profiler to start.
     warm_up: bool = False
     # vLLM's estimates, under the keys that a record's metadata has for them.
     work: dict[str, int] = {}  # noqa: RUF012

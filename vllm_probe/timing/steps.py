@@ -99,6 +99,8 @@ class Steps:
         self.dropped = 0
         self.overhead_ns = 0
         # During a capture: gets a half's edge and call, and returns the call to run in its place.
+        # During such a half: runs before a call of the model that is not one graph's replay.
+        self.before_layers: Callable[[], None] | None = None
         self.annotate: Callable[[int, Call], Call] | None = None
         self._before_work = before_work
         self._read_work = read_work
@@ -196,6 +198,8 @@ class Steps:
         """Run a call of the model. The row has room for the first; others go on the tape."""
         if self._in_model:
             return call(*args, **kwargs)
+        if self.before_layers and graph != "full":
+            self.before_layers()
         cells, cell = self._cells, self._edges_cell
         if self._row_has_model or cells[cell + EXECUTE_EDGE + 1]:
             with _MODEL_TIMER:
