@@ -2,18 +2,29 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_probe.analysis.compare.around_capture import (
+    BEFORE_S,
+    STRETCH_S,
+    Usual,
+    by_host_time,
+    read_forwards,
+)
+from vllm_probe.analysis.history.captures import captures_of
+from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.paths import resolve
+from vllm_probe.analysis.read.paths import read_launch, resolve
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.traces.fold import Fold
-from vllm_probe.analysis.wording import counted, duration
+from vllm_probe.analysis.wording import counted, duration, signed_percent
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.capture import (
+    MAX_EVENTS,
     MAX_SECONDS,
     MAX_STEPS,
     CaptureAnswer,
@@ -32,6 +43,18 @@ _FINISH_S = MAX_SECONDS + 50
 _REST_S = 2.0
 # Once some ranks are done, those that have not begun belong to an engine with no requests.
 _OTHER_RANKS_S = 3.0
+# A worker writes its records in batches.
+_WRITTEN_AFTER_S = 0.8
+_ENDED_BY = {
+    "events": f"it reached its budget, an estimated {MAX_EVENTS:,} events, which limits the pause",
+    "time": f"{MAX_SECONDS} s passed",
+    "idle": "the server went idle",
+    "profiler": "vLLM's own profiler was started",
+}
+_TRACER_STAYS = (
+    "This is the launch's first capture. The GPU's tracer (CUPTI, or ROCm's) stays attached until "
+    "the server restarts, and may slow each kernel launch from now on."
+)
 
 # Wakes a launch's idle workers, where it can. A busy one looks for a request by itself.
 Wake = Callable[[Path], None]
@@ -41,38 +64,115 @@ _Answers = dict[tuple[str, int], tuple[Path, CaptureAnswer]]
 @dataclass
 class Capture:
     steps: int
-    traces: list[Path]
-    paused_ms: float
+    # The answer of each rank that saved a trace, and its folder.
+    saved: list[tuple[Path, CaptureAnswer]]
     # One sentence for each rank that gave no trace.
     missing: list[str]
+    # The launch's captures before this one.
+    earlier: list[Period]
 
-    def notes(self, fold: Fold) -> list[str]:
+    @property
+    def traces(self) -> list[Path]:
+        return [
+            layout.capture_trace_file(folder, each.id, each.process.host, each.process.pid)
+            for folder, each in self.saved
+        ]
+
+    def facts(self) -> Row:
+        """`capture` in the command's JSON, without the change of speed."""
+        answers = [answer for _, answer in self.saved]
+        early = (answer.ended_by for answer in answers if answer.ended_by != "steps")
+        return {
+            "paused_ms": max(answer.paused_ms or 0 for answer in answers),
+            "ended_by": next(early, "steps"),
+            "events": max(answer.events or 0 for answer in answers) or None,
+        }
+
+    def notes(self, fold: Fold, speed: Row) -> list[str]:
+        facts = self.facts()
         notes = [
-            "Starting the profiler and saving its trace paused the server for "
-            f"{duration(self.paused_ms)}."
+            "Starting the profiler, saving its trace and freeing it paused the server for "
+            f"{duration(facts['paused_ms'])}."
         ]
         if (most := max(trace["steps"] for trace in fold.traces)) < self.steps:
-            notes.append(
-                f"It has {counted(most, 'step')} and not {self.steps}: the server went idle, or "
-                f"{MAX_SECONDS} s passed."
-            )
+            why = _ENDED_BY.get(facts["ended_by"], f"the server went idle, or {_ENDED_BY['time']}")
+            notes.append(f"It has {counted(most, 'step')} and not {self.steps}: {why}.")
+        notes.append(_describe_speed("Similar forwards", speed["forward"]))
         if fold.on_gpu:
+            if speed["host"]:
+                notes.append(_describe_speed("On the host, they", speed["host"]))
             notes.append(
-                "The profiler's hooks may stay in the GPU's driver until a restart, and slow each "
-                "kernel launch a little."
+                "The tracer stays attached to the GPU until the server restarts."
+                + " It was attached before this capture too." * bool(self.earlier)
             )
         return notes + self.missing
 
+    def measure_speed(self) -> Row:
+        """Watch the server for a few seconds, and compare its forwards with those before.
 
-def take_capture(path: str, steps: int, wait_s: float, wake: Wake) -> Capture:
-    """Raises InputError, with the reason, if no rank gives a trace."""
+        Gives the change of a `forward` and of its `host` time, each None if too few steps tell.
+        """
+        began_us = min(answer.began_unix_us or 0 for _, answer in self.saved)
+        since_us = max([began_us - BEFORE_S * 10**6, *(each.last_us for each in self.earlier)])
+        before = read_forwards(self._records(), Period(since_us, began_us))
+        usual, on_host = Usual.of(before, began_us), Usual.of(by_host_time(before), began_us)
+        if usual is None:
+            return {"forward": None, "host": None}
+        # This process does nothing meanwhile, as it may share the server's CPUs.
+        start_us = time.time_ns() // 1000
+        time.sleep(STRETCH_S + _WRITTEN_AFTER_S)
+        after = read_forwards(self._records(), Period(start_us, start_us + STRETCH_S * 10**6))
+        return {
+            "forward": usual.judge(after),
+            "host": on_host and on_host.judge(by_host_time(after)),
+        }
+
+    def _records(self) -> list[Path]:
+        """The record files of each engine's first rank, whose forwards stand for the others'."""
+        files = []
+        for folder, answer in self.saved:
+            if not (process := answer.process).tp_rank:
+                own = layout.process_file(folder, layout.RECORDS, process.host, process.pid, ".")
+                series = layout.series_files(folder, layout.RECORDS)
+                files += [path for path in series if path.name.startswith(own.name)]
+        return files
+
+
+def _describe_speed(subject: str, change: Row | None) -> str:
+    if change is None:
+        return (
+            "There were too few similar steps, in the minute before the capture or just after it, "
+            "to tell whether it slowed the server."
+        )
+    size, low, high = (signed_percent(change[f"{k}_percent"]) for k in ("change", "low", "high"))
+    if change["verdict"] == "within_noise":
+        return (
+            f"{subject} took as long after the capture as before, within noise ({low} to {high})."
+        )
+    advice = " If that lasts, restart the server." if change["verdict"] == "slower" else ""
+    return (
+        f"{subject} were {change['verdict']} in {STRETCH_S} s after the capture than before it: "
+        f"{size} ({low} to {high}).{advice}"
+    )
+
+
+def take_capture(
+    path: str, steps: int, wait_s: float, wake: Wake, warn: Callable[[str], None]
+) -> Capture:
+    """Raises InputError, with the reason, if no rank gives a trace.
+
+    Before a launch's first capture on a GPU, `warn` is told what that leaves behind.
+    """
     if not 1 <= steps <= MAX_STEPS:
         raise InputError(f"--steps must be from 1 to {MAX_STEPS}, since a trace slows the server.")
     folders = _running_folders(path)
     workers = _workers(folders)
     if not workers:
         raise InputError(f"{folders[0]} has no worker yet. Wait until the server is ready.")
+    if _has_gpu(folders, workers.values()) and not captures_of(folders):
+        warn(_TRACER_STAYS)
     _let_the_last_capture_end(folders)
+    earlier = captures_of(folders)
     request = CaptureRequest(
         id=time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + secrets.token_hex(2),
         steps=steps,
@@ -88,15 +188,13 @@ def take_capture(path: str, steps: int, wait_s: float, wake: Wake) -> Capture:
     }
     if not saved:
         raise InputError(f"No capture: {'; '.join(dict.fromkeys(missing.values()))}.")
-    return Capture(
-        steps,
-        [
-            layout.capture_trace_file(folder, request.id, each.process.host, each.process.pid)
-            for folder, each in saved
-        ],
-        max(answer.paused_ms or 0 for _, answer in saved),
-        [f"No trace from {_name(workers[key])}: {why}." for key, why in missing.items()],
-    )
+    notes = [f"No trace from {_name(workers[key])}: {why}." for key, why in missing.items()]
+    return Capture(steps, saved, notes, earlier)
+
+
+def _has_gpu(folders: list[Path], workers: Iterable[Process]) -> bool:
+    named = (launch.gpu_name for launch in map(read_launch, folders) if launch)
+    return any(named) or any(worker.gpu_uuid for worker in workers)
 
 
 def _running_folders(path: str) -> list[Path]:

@@ -99,7 +99,9 @@ def _explain(standing: Standing, usual: list[Replica]) -> Row:
             differences(commonest_values(launches), facts_of(replica.launch))
         )
     peers = [peer.totals for peer in usual]
-    causes = find_causes(replica.totals, peers, standing.whole, standing.detail, differing)
+    causes = find_causes(
+        replica.totals, peers, standing.whole, standing.detail, differing, replica.captured
+    )
     causes = causes or [_UNKNOWN_CAUSE]
     return {"cause": causes[0].kind, "causes": list(map(asdict, causes))}
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_probe.analysis.history.captures import Captured, captures_of
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
@@ -33,6 +34,8 @@ class Replica:
     # None for one that is known only from a log, which has only some of its steps.
     launch: Launch | None
     model: str | None
+    # With all of the launch's rollups, since a capture may be from before the period.
+    captured: Captured
 
     @property
     def card(self) -> str | None:
@@ -61,6 +64,7 @@ class _Found:
     rollups: list[Rollup]
     launch: Launch | None
     model: str | None
+    folders: Sequence[Path] = ()
 
 
 def find_replicas(
@@ -112,7 +116,8 @@ def _of_server(
         notes += each.notes
         model = each.launch.flags.get("model") if each.launch else None
         runs = {r.source.run for r in rollups if r.series == layout.RECORDS}
-        found += [(run, _Found(place, rollups, each.launch, model and str(model))) for run in runs]
+        one = _Found(place, rollups, each.launch, model and str(model), each.folders)
+        found += [(run, one) for run in runs]
     return found
 
 
@@ -146,7 +151,8 @@ def _models_in(path: Path) -> set[str]:
 
 def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
     rollups = counted_once(rollup for place in places for rollup in place.rollups)
-    held = extent(rollup for rollup in rollups if rollup.source.run == run)
+    of_run = [rollup for rollup in rollups if rollup.source.run == run]
+    held = extent(of_run)
     if period == ALL_TIME and held:
         period = Period(held.last_us - _HOUR_US, ALL_TIME.last_us)
     rollups = within(rollups, period)
@@ -162,7 +168,11 @@ def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
         ]
         name = f"{first.place} DP{dp_rank}" if len(dp_ranks) > 1 else first.place
         totals = Totals(own, dp_rank)
-        replicas.append(Replica(name, run, dp_rank, totals, first.launch, first.model))
+        captured = Captured(
+            captures_of((folder for place in places for folder in place.folders), dp_rank),
+            [rollup for rollup in of_run if rollup.source.dp_rank == dp_rank],
+        )
+        replicas.append(Replica(name, run, dp_rank, totals, first.launch, first.model, captured))
     return replicas
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from vllm_probe.analysis import advice
+from vllm_probe.analysis.history.captures import Captured
 from vllm_probe.analysis.history.like_shaped import Change
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.wording import milliseconds, setting_value
+from vllm_probe.analysis.wording import date_and_time, milliseconds, setting_value
 from vllm_probe.formats.rollup import Phase
 
 # A cause must account for this much of the added time.
@@ -24,7 +25,7 @@ _CAPTURE = "Run `vllm-probe capture` on it and on a good server, and `compare` t
 
 @dataclass(frozen=True)
 class Cause:
-    # `busy_host`, `gpu`, `rank`, `flags` or `region`.
+    # `busy_host`, `gpu`, `rank`, `capture`, `flags` or `region`.
     kind: str
     text: str
     advice: str
@@ -52,10 +53,16 @@ def changed_region(detail: Change) -> tuple[str, float, float] | None:
 
 
 def find_causes(
-    slow: Totals, usual: Sequence[Totals], whole: Change, detail: Change, differences: list[Row]
+    slow: Totals,
+    usual: Sequence[Totals],
+    whole: Change,
+    detail: Change,
+    differences: list[Row],
+    captured: Captured,
 ) -> list[Cause]:
     """The most basic first: a busy host or a slow GPU also shows in regions."""
     found = [_busy_host(slow, usual, whole), _slow_gpu(slow, usual), _late_rank(slow, usual, whole)]
+    found.append(_capture(slow, whole, captured))
     if not any(found) and (region := changed_region(detail)) and region[2] > region[1]:
         name, base_ms, new_ms = region
         text = (
@@ -64,7 +71,7 @@ def find_causes(
         )
         found.append(Cause("region", text, _CAPTURE, name))
     # A setting that differs is the likelier reason for a slow region, and easier to try.
-    found.insert(3, _differences(differences))
+    found.insert(4, _differences(differences))
     return [cause for cause in found if cause]
 
 
@@ -136,6 +143,17 @@ def _latest(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
 
 def _median_ms(phase: Phase, region: str) -> float:
     return phase.regions[region].self_times.quantile_ms(0.5) or 0
+
+
+def _capture(slow: Totals, whole: Change, captured: Captured) -> Cause | None:
+    if not (found := captured.began_at(slow.shapes, whole)):
+        return None
+    capture, step = found
+    text = (
+        f"It began at the `vllm-probe capture` of {date_and_time(capture.first_us)}: similar "
+        f"forwards took {step.ratio - 1:.1%} longer after that than before."
+    )
+    return Cause("capture", text, "Restart the server: on a GPU, only that detaches the tracer.")
 
 
 def _differences(differences: list[Row]) -> Cause | None:

@@ -6,13 +6,21 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from itertools import accumulate, groupby, pairwise
 
+from vllm_probe.analysis.history.captures import Captured, captures_of
 from vllm_probe.analysis.history.causes import changed_region, describe_differences, find_causes
 from vllm_probe.analysis.history.change_points import MIN_HOURS, change_points
 from vllm_probe.analysis.history.like_shaped import Change, Reference, Shapes
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.differences import differences, facts_of, that_may_matter
-from vllm_probe.analysis.read.history import History, Part, extent, like_the_newest, within
+from vllm_probe.analysis.read.history import (
+    History,
+    Part,
+    SavedLaunch,
+    extent,
+    like_the_newest,
+    within,
+)
 from vllm_probe.analysis.read.selection import Period, iso_time
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Finding, Section, Table
@@ -41,12 +49,16 @@ NO_TREND = Section({"trend": None})
 class _Hour:
     """One launch's work in one hour, or in one day where only that is kept."""
 
-    launch: Launch | None
+    saved: SavedLaunch
     totals: Totals
     period: Period
     # Against the latest hours together.
     whole: Change
     detail: Change
+
+    @property
+    def launch(self) -> Launch | None:
+        return self.saved.launch
 
 
 def section(history: History, part: Part) -> Section:
@@ -108,9 +120,7 @@ def _hours(history: History, part: Part) -> list[_Hour]:
             length_us = max(_HOUR_US, rollup.period_s * 10**6)
             by_hour[rollup.first_us // length_us * length_us].append(rollup)
         totals = (Totals(rollups) for _, rollups in sorted(by_hour.items()))
-        hours[:0] = [
-            _Hour(each.launch, t, t.period, Change(), Change()) for t in totals if t.period
-        ]
+        hours[:0] = [_Hour(each, t, t.period, Change(), Change()) for t in totals if t.period]
     return hours
 
 
@@ -149,6 +159,15 @@ def _day_of(hours: list[_Hour]) -> Totals:
     return Totals([rollup for hour in hours[:_REFERENCE_HOURS] for rollup in hour.totals.rollups])
 
 
+def _captured_between(last: _Hour, first: _Hour) -> Captured:
+    """The captures in the hours on either side of a change. None can explain one at a restart."""
+    if last.saved is not first.saved:
+        return Captured([], [])
+    around = Period(last.period.first_us, first.period.last_us)
+    captures = [each for each in captures_of(first.saved.folders) if around.overlaps(*each)]
+    return Captured(captures, first.saved.saved)
+
+
 def _measure(before: list[_Hour], after: list[_Hour], latest: list[_Hour]) -> Row | None:
     """None if the two stretches, set against each other, do not bear the change out."""
     reference = Reference(_pooled(before))
@@ -168,7 +187,8 @@ def _measure(before: list[_Hour], after: list[_Hour], latest: list[_Hour]) -> Ro
     slower = region[2] > region[1] if region and size < _LEAST_CHANGE else change.ratio > 1
     causes = []
     if slower:
-        causes = find_causes(_day_of(after), [_day_of(before[::-1])], change, detail, [])
+        usual, captured = [_day_of(before[::-1])], _captured_between(before[-1], after[0])
+        causes = find_causes(_day_of(after), usual, change, detail, [], captured)
     now = change if after is latest else reference.whole_and_detail(_pooled(latest))[0]
     return {
         "began": iso_time(after[0].period.first_us),
