@@ -82,17 +82,20 @@ def export(
     since: reading.Since = None,
     until: reading.Until = None,
 ) -> None:
-    """Write the forwards to F.parquet, and their regions to F.regions.parquet."""
+    """Write the forwards to F.parquet, and their regions to F.regions.parquet.
+
+    A name that ends in .csv gives both tables as CSV.
+    """
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.render.output import check_output, deliver
-    from vllm_probe.analysis.render.parquet import regions_path, write_parquet
+    from vllm_probe.analysis.render.tables import regions_path, write_tables
 
     with console.input_errors():
         check_output(paths, output)
         check_output(paths, regions := regions_path(output))
     with reading.recording(paths, Selection(phase, rank, since, until), verbatim=True) as recording:
-        draft = recording.database.scratch / "export.parquet"
-        write_parquet(recording, draft, regions_path(draft))
+        draft = recording.database.scratch / "export"
+        write_tables(recording, draft, regions_path(draft), as_csv=output.suffix.lower() == ".csv")
         deliver(draft, output)
         deliver(regions_path(draft), regions)
     _done(recording.notes, output, regions)

@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -117,6 +118,37 @@ def test_exported_columns_keep_their_names_types_and_places(tmp_path):
         "phase:VARCHAR detail:BOOLEAN region:VARCHAR count:BIGINT total_ms:DOUBLE self_ms:DOUBLE "
         "host_ms:DOUBLE timed_count:BIGINT"
     )
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".CSV"])
+def test_a_name_that_ends_in_csv_gives_the_same_tables_as_csv(tmp_path, suffix):
+    folder = write_launch(tmp_path, serve(5, ranks=2))
+    for ending in (suffix, ".parquet"):
+        command("export", folder, "-o", tmp_path / f"a{ending}")
+    for name in ("a", "a.regions"):
+        parquet = duckdb.read_parquet(str(tmp_path / f"{name}.parquet"))
+        with (tmp_path / f"{name}{suffix}").open(newline="") as file:
+            header, *rows = csv.reader(file)
+        assert header == parquet.columns
+        texts = parquet.select("coalesce(COLUMNS(*)::VARCHAR, '')").fetchall()
+        assert sorted(map(tuple, rows)) == sorted(texts)
+
+
+@pytest.mark.parametrize(
+    ("text", "marked"),
+    [
+        *((text, True) for text in ("=1+1", "+1", "-1", "@A1", "  =1", "\t1", "\uff1d1", "'a")),
+        *((text, False) for text in ("a=1", 'a","=1', "a\n=1", "模型")),
+    ],
+)
+def test_text_in_a_csv_is_no_formula(tmp_path, text, marked):
+    (record,) = serve(1)
+    record["metadata"]["host"] = text
+    record["regions"][text] = record["regions"].pop("layer.mlp")
+    command("export", write_jsonl(tmp_path / "a.jsonl", [record]), "-o", tmp_path / "a.csv")
+    for name, column in (("a.csv", "host"), ("a.regions.csv", "region")):
+        with (tmp_path / name).open(newline="", encoding="utf-8") as file:
+            assert "'" * marked + text in [row[column] for row in csv.DictReader(file)]
 
 
 STATE = ("running", "waiting", "kv_usage", "preemptions")

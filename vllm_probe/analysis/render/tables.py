@@ -1,4 +1,4 @@
-"""A recording as two Parquet tables. Their columns are public: add, never rename."""
+"""A recording as two tables, in Parquet or CSV. Their columns are public: add, never rename."""
 
 from pathlib import Path
 
@@ -20,6 +20,9 @@ _REGIONS = ["id", "run", "dp_rank", "pp_rank", "tp_rank", "step", "phase", "deta
 _REGIONS += REGION_TYPES
 # Not every reader of Parquet has these types.
 _PORTABLE = {"UINTEGER": "BIGINT", "JSON": "VARCHAR"}
+# A spreadsheet runs text that begins so as a formula, unless an apostrophe comes first. Text that
+# begins with an apostrophe gets one too, so that taking one off always gives the text back.
+_NOT_TEXT = r"^([\s\pZ\pC]*[-=+@\x{FF0D}\x{FF1D}\x{FF0B}\x{FF20}]|[\t\r\n''])"
 # A scheduler's row that is in its file twice must not double a forward.
 _WITH_SCHEDULER = """
 forwards LEFT JOIN (
@@ -35,7 +38,7 @@ def regions_path(path: Path) -> Path:
     return path.with_name(f"{path.stem}.regions{path.suffix}")
 
 
-def write_parquet(recording: Recording, forwards: Path, regions: Path) -> None:
+def write_tables(recording: Recording, forwards: Path, regions: Path, *, as_csv: bool) -> None:
     """The recording must have been loaded `verbatim`."""
     make_scheduler(recording)
     for source, columns, path in (
@@ -45,4 +48,16 @@ def write_parquet(recording: Recording, forwards: Path, regions: Path) -> None:
         table = recording.database.connection.sql(f"FROM {source}")
         types = dict(zip(table.columns, map(str, table.types), strict=True))
         casts = (f'"{c}"::{_PORTABLE.get(types[c], types[c])} AS "{c}"' for c in columns)
-        table.project(", ".join(casts)).write_parquet(str(path), compression="zstd")
+        table = table.project(", ".join(casts))
+        if as_csv:
+            cells = map(_csv_cell, table.columns, map(str, table.types))
+            table.project(", ".join(cells)).write_csv(str(path), header=True)
+        else:
+            table.write_parquet(str(path), compression="zstd")
+
+
+def _csv_cell(column: str, sql_type: str) -> str:
+    name = f'"{column}"'
+    if sql_type != "VARCHAR":
+        return name
+    return f"if(regexp_matches({name}, '{_NOT_TEXT}'), chr(39) || {name}, {name}) AS {name}"
