@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""How long `vllm-probe summary` takes on a 200 MB trace, against a bare json.load of it.
+"""How long `vllm-probe summary` takes on a 400 MB trace, and its memory, against a bare json.load.
 
 Each is a process of its own, start-up included, and they take turns. The traces are made up: one
-is nearly all kernels, and the other mostly Python frames, as with vLLM's default profiler settings.
+is nearly all kernels, and one mostly Python frames, as with vLLM's default profiler settings. The
+third has kernels without their arguments, and so several times as many as torch fits in that size.
 """
 
 import json
@@ -18,7 +19,7 @@ from scripts.bench_analysis import SUMMARY, run, show
 from tests.unit.analysis.kernels import MLA, Trace, annotation, forward
 
 LOAD = "import json, sys\njson.load(open(sys.argv[1]))"
-TRACE_BYTES, ROUNDS = 200_000_000, 5
+TRACE_BYTES, ROUNDS = 400_000_000, 3
 # What the profiler saves for each kernel, beside the ids.
 LAUNCH_FACTS = {
     "queued": 0, "context": 1, "stream": 7, "registers per thread": 96, "shared memory": 49152,
@@ -27,14 +28,14 @@ LAUNCH_FACTS = {
 }  # fmt: skip
 
 
-def write_trace(path, frames_a_kernel):
+def write_trace(path, frames_a_kernel, launch_facts):
     """Returns the number of steps."""
     trace, step, steps, size = Trace(), forward(MLA, layers=60), 0, 0
     while size < TRACE_BYTES:
         before = len(trace.events)
         trace.step(step, annotation(decode=8), graph=True)
         for event in trace.events[before:]:
-            event["args"] |= LAUNCH_FACTS
+            event["args"] |= launch_facts
         for index in range(frames_a_kernel * len(step)):
             name = f"vllm/model_executor/layers/linear.py({index % 900}): forward"
             ids = {"Python parent id": index, "Python id": index + 1, "Ev Idx": index}
@@ -45,10 +46,10 @@ def write_trace(path, frames_a_kernel):
     return steps
 
 
-def measure(name, path, frames_a_kernel):
+def measure(name, path, frames_a_kernel, launch_facts=LAUNCH_FACTS):
     # In a process of its own, since a child's peak memory starts from its parent's.
     with ProcessPoolExecutor(1) as pool:
-        steps = pool.submit(write_trace, path, frames_a_kernel).result()
+        steps = pool.submit(write_trace, path, frames_a_kernel, launch_facts).result()
     loads, folds = [], []
     for _ in range(ROUNDS):
         loads.append(run(LOAD, path)[0])
@@ -71,3 +72,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
         measure("Kernels alone", Path(directory) / "trace.json", 0)
         measure("With Python's frames", Path(directory) / "trace.json", 6)
+        measure("Bare kernels", Path(directory) / "trace.json", 0, {})

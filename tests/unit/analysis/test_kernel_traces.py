@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.unit.analysis import kernels
 from tests.unit.analysis.kernels import LAYERS, MLP, Trace, annotation, decoding, forward
 from tests.unit.analysis.workload import command, serve, summary, write_launch
-from vllm_probe.analysis.read import torch_trace
+from vllm_probe.analysis.read import blocks, trace_events
 from vllm_probe.analysis.traces.position import regions_of
 from vllm_probe.analysis.traces.rules import Kind, kind_of
 
@@ -196,8 +196,45 @@ def test_a_trace_that_cannot_be_used_says_why(tmp_path, name, damage, message):
 
 @pytest.mark.parametrize("name", ["t.json", "t.json.gz"])
 def test_an_oversized_trace_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(torch_trace, "MAX_TRACE_BYTES", 10_000)
+    monkeypatch.setattr(trace_events, "MAX_TRACE_BYTES", 10_000)
     assert "the limit for a trace" in error("summary", decoding().save(tmp_path / name))
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Returns the sizes of the pieces that were parsed."""
+    sizes, decode = [], trace_events._decode
+    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 331)
+    monkeypatch.setattr(trace_events, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(trace_events, "_decode", lambda d: sizes.append(len(d)) or decode(d))
+    return sizes
+
+
+@pytest.mark.parametrize("order", ["events last", "events first", "events alone"])
+def test_a_trace_is_read_in_pieces_whatever_looks_like_a_cut(tmp_path, small_pieces, order):
+    trace = decoding(steps=20, rank=3)
+    trace.step([*forward(), ('zqx"},{"name": "}, {', "unclassified")] * 9, DECODE)
+    for event in trace.events[::3]:
+        event["args"]["inputs"] = [{"a": 1}, {"b": "},{"}]
+    # Objects in another list are no events, whatever they look like.
+    others = {"samples": trace.events[:40]} | trace.head
+    events = {"traceEvents": trace.events}
+    whole = {"events last": others | events, "events first": events | others}
+    path = tmp_path / "t.pt.trace.json"
+    path.write_text(json.dumps(whole.get(order, trace.events)))
+    result = summary(path)
+    assert result["kernel_ms"] == pytest.approx(sum(trace.true_us.values()) / 1000)
+    assert result["traces"][0]["rank"] == (3 if order in whole else None)
+    assert max(small_pieces) < path.stat().st_size / 5
+
+
+def test_damage_in_a_late_piece_is_refused_without_a_false_position(tmp_path, small_pieces):
+    data = decoding(steps=20).save(tmp_path / "t.json").read_bytes()
+    middle = data.index(b'"ts"', len(data) // 2)
+    (tmp_path / "t.json").write_bytes(data[:middle] + b"?" + data[middle:])
+    message = error("summary", tmp_path / "t.json")
+    assert "not valid JSON" in message
+    assert "byte" not in message
 
 
 def test_traces_of_unlike_devices_are_not_pooled(tmp_path):

@@ -1,24 +1,20 @@
 """Reads a trace of torch's profiler: the device's kernels, and what the host was doing for each."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from vllm_probe.analysis.read.archives import unpack
-from vllm_probe.analysis.read.blocks import Damage, first_bytes, read_chunks
+from vllm_probe.analysis.read.blocks import first_bytes
 from vllm_probe.analysis.read.errors import STDIN, InputError
 from vllm_probe.analysis.read.paths import holds_launch, server_directories
-from vllm_probe.formats.capture import FACTS_KEY, TraceFacts
+from vllm_probe.analysis.read.trace_events import Event, read_events
+from vllm_probe.formats.capture import TraceFacts
 from vllm_probe.formats.reading import UnreadableError, parse_saved
-
-# Of JSON, so after unpacking. Reading takes up to twice as much memory.
-MAX_TRACE_BYTES = 2_000_000_000
 
 _TRACE_START = re.compile(
     rb'\s*(?:\{.*?"(?:traceEvents|schemaVersion|deviceProperties)"\s*:|\[\s*\{[^{}]*"ph"\s*:)',
@@ -27,9 +23,8 @@ _TRACE_START = re.compile(
 _TRACE_NAMES = ("*.trace.json", "*.trace.json.gz")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
-_RETRY = "Copy it again, or wait until the profiler has finished writing it."
-
-_Microseconds = Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)]
+_OPERATOR, _ANNOTATION = "cpu_op", "user_annotation"
+_CATEGORIES = frozenset((*_ON_DEVICE, *_LAUNCHES, _OPERATOR, _ANNOTATION))
 
 
 class Kernel(NamedTuple):
@@ -68,38 +63,6 @@ class Trace:
     notes: list[str] = field(default_factory=list)
 
 
-class _Arguments(msgspec.Struct, gc=False):
-    correlation: int | None = None
-    operator_id: int | None = msgspec.field(name="External id", default=None)
-
-
-class _Event(msgspec.Struct, gc=False):
-    # Left as bytes in the file: most events are Python frames, whose names are never needed.
-    name: msgspec.Raw = msgspec.Raw(b'""')
-    cat: str | None = None
-    pid: int | str | None = None
-    tid: int | str | None = None
-    ts: _Microseconds = 0.0
-    dur: _Microseconds | None = None
-    args: _Arguments | None = None
-
-
-class _Device(msgspec.Struct):
-    id: int | None = None
-    name: str | None = None
-
-
-class _Distributed(msgspec.Struct):
-    rank: int | None = None
-
-
-class _File(msgspec.Struct, rename="camel"):
-    trace_events: list[_Event]
-    device_properties: list[_Device] = []
-    distributed_info: _Distributed | None = None
-    facts: msgspec.Raw = msgspec.field(name=FACTS_KEY, default=msgspec.Raw())
-
-
 def find_traces(paths: Sequence[str]) -> list[Path]:
     """The traces that PATHs stand for, or none if they stand for records or logs."""
     found = {path: _traces_at(Path(path)) for path in paths}
@@ -130,66 +93,34 @@ def _traces_at(path: Path) -> list[Path]:
 
 def read_trace(path: Path) -> Trace:
     name = "standard input" if str(path) == STDIN else str(path)
-    file = _decode(_read_whole(path, name), name)
-    by_category: defaultdict[str | None, list[_Event]] = defaultdict(list)
-    for event in file.trace_events:
-        if event.dur is not None:
-            by_category[event.cat].append(event)
-    on_device = [event for category in _ON_DEVICE for event in by_category[category]]
-    on_gpu = bool(on_device or file.device_properties or by_category[_LAUNCHES[0]])
+    contents = read_events(path, name, _CATEGORIES)
+    by_category = contents.events
+    events = [event for category in _ON_DEVICE for event in by_category.pop(category, ())]
+    on_gpu = bool(events or contents.devices or by_category[_LAUNCHES[0]])
     # A process has one GPU, and one thread that runs the model.
-    events, place = (on_device, "pid") if on_gpu else (by_category["cpu_op"], "tid")
-    places = Counter(getattr(event, place) for event in events)
+    events, place = (events, "pid") if on_gpu else (by_category.pop(_OPERATOR, []), "tid")
+    places = Counter(map(attrgetter(place), events))
     busiest = max(places, key=places.__getitem__, default=None)
     events = [event for event in events if getattr(event, place) == busiest]
     kernels = _kernels(events, by_category) if on_gpu else _outermost_operators(events)
+    kernels.sort(key=attrgetter("start_us"))
     spans = [
-        Span(event.ts, event.ts + (event.dur or 0), _name(event))
-        for event in by_category["user_annotation"]
+        Span(event.start_us, event.start_us + event.duration_us, event.name)
+        for event in _in_order(by_category[_ANNOTATION])
     ]
-    cards = [each for each in file.device_properties if each.id == busiest]
+    cards = [each for each in contents.devices if each.id == busiest]
     trace = Trace(
         name,
-        file.distributed_info.rank if file.distributed_info else None,
-        next((each.name for each in cards or file.device_properties), None) or None,
+        contents.rank,
+        next((each.name for each in cards or contents.devices), None) or None,
         on_gpu,
-        sorted(kernels, key=lambda kernel: kernel.start_us),
-        sorted(spans, key=lambda span: (span.start_us, -span.end_us)),
-        _facts(bytes(file.facts), name),
+        kernels,
+        spans,
+        _facts(contents.facts, name),
     )
     if on_gpu and len(places) > 1:
         trace.notes.append(f"{name} has kernels on {len(places)} GPUs. Only the busiest is read.")
-    _text.cache_clear()
     return trace
-
-
-def _read_whole(path: Path, name: str) -> bytearray:
-    too_large = InputError(
-        f"{name} holds more than {MAX_TRACE_BYTES / 1e9:g} GB of JSON, which is the limit for a "
-        "trace. Trace fewer steps, or leave out Python's stacks (torch_profiler_with_stack)."
-    )
-    if str(path) != STDIN and path.stat().st_size > MAX_TRACE_BYTES:
-        raise too_large
-    data, damage = bytearray(), Damage()
-    for chunk in read_chunks(path, damage):
-        data += chunk
-        if len(data) > MAX_TRACE_BYTES:
-            raise too_large
-    if damage.cut_archives:
-        raise InputError(f"{name} is cut short or damaged: its gzip data ends early. {_RETRY}")
-    return data
-
-
-def _decode(data: bytearray, name: str) -> _File:
-    if not data:
-        raise InputError(f"{name} is empty. {_RETRY}")
-    try:
-        file = msgspec.json.decode(data, type=_File | list[_Event], strict=False)
-    except (msgspec.ValidationError, RecursionError) as error:
-        raise InputError(f"{name} is not a trace of torch's profiler: {error}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{name} is cut short or is not valid JSON: {error}. {_RETRY}") from error
-    return file if isinstance(file, _File) else _File(file)
 
 
 def _facts(text: bytes, name: str) -> TraceFacts | None:
@@ -199,51 +130,55 @@ def _facts(text: bytes, name: str) -> TraceFacts | None:
         raise InputError(f"Cannot read the probe's part of {name}: {error}.") from error
 
 
-def _name(event: _Event) -> str:
-    return _text(bytes(event.name))
+def _taken(events: list[Event]) -> Iterator[Event]:
+    """Empty a list in order, so that each event is freed as what replaces it is made."""
+    events.reverse()
+    while events:
+        yield events.pop()
 
 
-@cache
-def _text(json: bytes) -> str:
-    return str(msgspec.json.decode(json.decode(errors="replace")))
+def _in_order(events: list[Event]) -> Iterator[Event]:
+    """Empty a list by start, and the longest first. Two sorts need no tuple for each event."""
+    events.sort(key=attrgetter("duration_us"), reverse=True)
+    events.sort(key=attrgetter("start_us"))
+    return _taken(events)
 
 
-def _kernels(events: list[_Event], by_category: dict[str | None, list[_Event]]) -> list[Kernel]:
+def _kernels(events: list[Event], by_category: dict[str, list[Event]]) -> list[Kernel]:
     """A replay's kernels all carry the correlation id of their graph's launch."""
-    launches: dict[int | None, tuple[float | None, bool]] = {
-        event.args.correlation: (event.ts, "GraphLaunch" in _name(event))
+    launches: dict[int | None, Event] = {
+        event.correlation: event
         for category in _LAUNCHES
-        for event in by_category[category]
-        if event.args and event.args.correlation
+        for event in by_category.pop(category, ())
+        if event.correlation
     }
-    operators: dict[int | None, _Event] = {
-        event.args.operator_id: event
-        for event in by_category["cpu_op"]
-        if event.args and event.args.operator_id
+    operators: dict[int | None, str] = {
+        event.operator_id: event.name
+        for event in _taken(by_category[_OPERATOR])
+        if event.operator_id
     }
     kernels = []
-    for event in events:
-        args = event.args or _Arguments()
-        launch_us, in_graph = launches.get(args.correlation, (None, False))
-        operator = None if in_graph else operators.get(args.operator_id)
+    for event in _taken(events):
+        launch = launches.get(event.correlation)
+        in_graph = launch is not None and "GraphLaunch" in launch.name
         kernels.append(
             Kernel(
-                event.ts,
-                max(event.dur or 0, 0),
-                _name(event),
-                launch_us,
-                _name(operator) if operator else "",
+                event.start_us,
+                max(event.duration_us, 0),
+                event.name,
+                launch.start_us if launch else None,
+                "" if in_graph else operators.get(event.operator_id, ""),
                 in_graph,
             )
         )
     return kernels
 
 
-def _outermost_operators(events: list[_Event]) -> list[Kernel]:
+def _outermost_operators(events: list[Event]) -> list[Kernel]:
     """Those with a namespace. The others are wrappers, such as "Torch-Compiled Region"."""
     kernels, end_us = [], float("-inf")
-    for event in sorted(events, key=lambda event: (event.ts, -(event.dur or 0))):
-        if event.ts >= end_us and "::" in (name := _name(event)):
-            kernels.append(Kernel(event.ts, max(event.dur or 0, 0), name, event.ts))
-            end_us = event.ts + kernels[-1].duration_us
+    for event in _in_order(events):
+        if (start_us := event.start_us) >= end_us and "::" in event.name:
+            kernels.append(Kernel(start_us, max(event.duration_us, 0), event.name, start_us))
+            end_us = start_us + kernels[-1].duration_us
     return kernels

@@ -86,6 +86,8 @@ def fold(paths: Sequence[Path], selection: Selection | None = None) -> Fold:
         steps = [step for step in steps if selection.phase in (None, step.phase)]
         if steps and selection.rank in (None, trace.rank or 0):
             _add(result, trace, steps)
+        # Or two traces would be in memory while the next is read.
+        del trace, steps
     if not phases:
         raise InputError(" ".join(unusable[0]))
     if not result.steps:
