@@ -40,14 +40,22 @@ spec:
               - {name: gcs-server, containerPort: 6379}
               - {name: http, containerPort: 8000}
             resources: &gpus
+              requests: {cpu: "16", memory: 128Gi}
               limits: {nvidia.com/gpu: 8}
+            # KubeRay's own probes run wget, which vLLM's image may lack. These do not wait for
+            # vLLM, which cannot start until the other pod has joined. If it ends, so does the pod.
+            readinessProbe:
+              tcpSocket: {port: 6379}
+            livenessProbe: &raylet
+              httpGet: {path: /api/local_raylet_healthz, port: 52365}
+              periodSeconds: 10
+              timeoutSeconds: 5
+              failureThreshold: 60
             volumeMounts: &mounts
               - {name: probe, mountPath: /var/lib/vllm-probe}
               - {name: shm, mountPath: /dev/shm}
-        # KubeRay replaces a pod that fails, and an emptyDir goes with it. To keep crash bundles,
-        # make `probe` a ReadWriteMany claim. The pods can share it.
         volumes: &volumes
-          - {name: probe, emptyDir: {sizeLimit: 2Gi}}
+          - {name: probe, persistentVolumeClaim: {claimName: vllm-probe}}
           - {name: shm, emptyDir: {medium: Memory}}
   workerGroupSpecs:
     - groupName: gpus
@@ -68,6 +76,10 @@ spec:
               command: [bash, -c]
               args: ['ulimit -n 65536; eval "$KUBERAY_GEN_RAY_START_CMD"']
               resources: *gpus
+              readinessProbe:
+                httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                timeoutSeconds: 5
+              livenessProbe: *raylet
               volumeMounts: *mounts
             # vLLM's /metrics has only the head's ranks. This serves those of this pod.
             - name: probe-metrics
@@ -75,5 +87,19 @@ spec:
               command: [vllm-probe, serve-metrics, /var/lib/vllm-probe, --port=9400, --host=0.0.0.0]
               ports:
                 - {name: probe-metrics, containerPort: 9400}
+              resources:
+                requests: {cpu: 100m, memory: 256Mi}
               volumeMounts: *mounts
           volumes: *volumes
+---
+# KubeRay replaces a pod that fails, and an emptyDir would take the crash bundles with it. The pods
+# share this claim, so set storageClassName if the default class has no ReadWriteMany.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: vllm-probe
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 4Gi

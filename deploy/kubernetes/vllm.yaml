@@ -54,6 +54,11 @@ spec:
             - name: http
               containerPort: 8000
           resources:
+            # Without requests, the pod gets the least CPU and is evicted first. Raise them for a
+            # larger model. There is no CPU limit, as throttling stalls every request's tokens.
+            requests:
+              cpu: "4"
+              memory: 16Gi
             limits:
               nvidia.com/gpu: 1
           securityContext:
@@ -83,10 +88,10 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
-  # A claim for each replica. It outlives the container and the pod, and so do the crash bundles.
+  # Claims for each replica. They outlive the container and the pod, and so do the crash bundles,
+  # the downloaded model and the compile cache.
   volumeClaimTemplates:
     - metadata:
         name: probe
@@ -95,6 +100,14 @@ spec:
         resources:
           requests:
             storage: 2Gi
+    - metadata:
+        name: home
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests:
+            # Room for the model's weights, and a few GB for the compile cache.
+            storage: 20Gi
 ---
 apiVersion: v1
 kind: Service

@@ -345,12 +345,12 @@ def test_replicas_are_compared_on_like_shaped_work(replicas, percent, firing, tm
     evaluate(tmp_path, [each for own in replicas for each in own], checks)
 
 
-def kustomize(folder, home):
+def kustomize(folder, home, kinds=("StatefulSet", "RayCluster")):
     built = subprocess.check_output(
         ["kubectl", "kustomize", folder],
         env=os.environ | {"HOME": str(home), "KUBECONFIG": os.devnull},
     )
-    (workload,) = [each["spec"] for each in yaml.safe_load_all(built) if each["kind"] != "Service"]
+    (workload,) = [each["spec"] for each in yaml.safe_load_all(built) if each["kind"] in kinds]
     return workload
 
 
@@ -385,9 +385,42 @@ def test_the_kubernetes_example_is_confined_and_keeps_its_files(tmp_path):
     environ = {variable["name"]: variable["value"] for variable in container["env"]}
     mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
     claims = {claim["metadata"]["name"] for claim in workload["volumeClaimTemplates"]}
-    assert mounts[environ["BI100_PROFILE_DIR"]] in claims
-    assert {environ["HOME"], "/tmp", "/dev/shm"} <= set(mounts)
+    assert {mounts[environ["BI100_PROFILE_DIR"]], mounts[environ["HOME"]]} <= claims
+    assert not claims & {volume["name"] for volume in pod["volumes"]}
+    assert {"/tmp", "/dev/shm"} <= set(mounts)
     assert set(mounts.values()) == claims | {volume["name"] for volume in pod["volumes"]}
+
+
+def pods(example, home):
+    workload = kustomize(DEPLOY / example, home)
+    if example == "kubernetes":
+        return [workload["template"]["spec"]]
+    return [
+        g["template"]["spec"] for g in (workload["headGroupSpec"], *workload["workerGroupSpecs"])
+    ]
+
+
+@pytest.mark.parametrize("example", ["kubernetes", "kuberay"])
+def test_every_container_requests_cpu_and_memory_and_is_never_throttled(example, tmp_path):
+    for container in (each for pod in pods(example, tmp_path) for each in pod["containers"]):
+        assert container["resources"]["requests"].keys() >= {"cpu", "memory"}
+        assert "cpu" not in container["resources"].get("limits", {})
+
+
+def test_rays_containers_have_probes_that_need_neither_wget_nor_vllm(tmp_path):
+    for ray in (pod["containers"][0] for pod in pods("kuberay", tmp_path)):
+        assert "startupProbe" not in ray
+        for probe in (ray["livenessProbe"], ray["readinessProbe"]):
+            # Ray's GCS and its agent. vLLM's port opens only after both pods have joined.
+            assert (probe.get("httpGet") or probe["tcpSocket"])["port"] in (6379, 52365)
+
+
+def test_the_kuberay_examples_bundles_outlive_its_pods(tmp_path):
+    claim = kustomize(DEPLOY / "kuberay", tmp_path, ["PersistentVolumeClaim"])
+    assert claim["accessModes"] == ["ReadWriteMany"]
+    for pod in pods("kuberay", tmp_path):
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        assert volumes["probe"]["persistentVolumeClaim"] == {"claimName": "vllm-probe"}
 
 
 def test_the_kuberay_example_scrapes_each_pod_where_the_probe_writes(tmp_path):
