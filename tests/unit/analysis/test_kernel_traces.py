@@ -125,6 +125,25 @@ def test_idle_time_leaves_out_a_wait_for_a_request(tmp_path):
     assert "--enforce-eager" in next(f for f in result["findings"] if f["problem"])["advice"]
 
 
+def test_a_kernel_that_was_launched_early_does_not_count_its_wait(tmp_path):
+    trace = decoding()
+    for event in [event for event in trace.events if event["pid"] == 0][1::2]:
+        event["ts"], event["dur"] = event["ts"] - 8, event["dur"] + 8
+    result = summary(trace.save(tmp_path / "t.json"))
+    assert region_us(result) == trace.true_us
+    assert result["phases"]["decode"]["overlap_ms"] == 0
+
+
+def test_kernels_on_two_streams_count_in_full_and_their_overlap_is_shown(tmp_path):
+    trace = decoding(steps=1)
+    beside = [event for event in trace.events if event["pid"] == 0][5]
+    trace.events.append(beside | {"name": "zqx_kernel", "tid": 8, "dur": 50})
+    result = summary(path := trace.save(tmp_path / "t.json"))
+    assert region_us(result) == trace.true_us | {"unclassified": 50}
+    assert result["phases"]["decode"]["overlap_ms"] == pytest.approx(0.05)
+    assert "other streams" in " ".join(command("summary", path).stdout.split())
+
+
 def test_one_long_pause_is_not_blamed_on_launches(tmp_path):
     trace = decoding().step(forward(), DECODE, wait_us=10**6)
     findings = summary(trace.save(tmp_path / "t.json"))["findings"]

@@ -145,7 +145,11 @@ def _in_order(events: list[Event]) -> Iterator[Event]:
 
 
 def _kernels(events: list[Event], by_category: dict[str, list[Event]]) -> list[Kernel]:
-    """A replay's kernels all carry the correlation id of their graph's launch."""
+    """A replay's kernels all carry the correlation id of their graph's launch.
+
+    A kernel that was launched early waits for the one before it on its stream, so it counts from
+    the end of that one.
+    """
     launches: dict[int | None, Event] = {
         event.correlation: event
         for category in _LAUNCHES
@@ -158,13 +162,17 @@ def _kernels(events: list[Event], by_category: dict[str, list[Event]]) -> list[K
         if event.operator_id
     }
     kernels = []
-    for event in _taken(events):
+    stream_ends_us: dict[int | str | None, float] = {}
+    for event in _in_order(events):
+        start_us = max(event.start_us, stream_ends_us.get(event.tid, event.start_us))
+        duration_us = max(event.duration_us - (start_us - event.start_us), 0)
+        stream_ends_us[event.tid] = start_us + duration_us
         launch = launches.get(event.correlation)
         in_graph = launch is not None and "GraphLaunch" in launch.name
         kernels.append(
             Kernel(
-                event.start_us,
-                max(event.duration_us, 0),
+                start_us,
+                duration_us,
                 event.name,
                 launch.start_us if launch else None,
                 "" if in_graph else operators.get(event.operator_id, ""),

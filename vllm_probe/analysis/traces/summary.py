@@ -102,12 +102,14 @@ def _ranks(fold: Fold) -> Section:
 def _phase_row(steps: list[FoldedStep]) -> Row:
     tokens = [step.tokens for step in steps if step.tokens is not None]
     elapsed_ms, idle_ms = mean(s.elapsed_ms for s in steps), mean(s.idle_ms for s in steps)
+    kernel_ms = mean(step.kernel_ms for step in steps)
     return {
         "count": len(steps),
         "graph_steps": sum(step.replayed for step in steps),
         "mean_tokens": mean(tokens) if len(tokens) == len(steps) else None,
         "mean_ms": elapsed_ms,
-        "kernel_ms": mean(step.kernel_ms for step in steps),
+        "kernel_ms": kernel_ms,
+        "overlap_ms": round(max(kernel_ms + idle_ms - elapsed_ms, 0), 6),
         "idle_ms": idle_ms,
         "longest_idle_ms": max(step.longest_idle_ms for step in steps),
         "idle_share": idle_ms / elapsed_ms if elapsed_ms else None,
@@ -135,8 +137,14 @@ def _phases(fold: Fold) -> Section:
         if fold.on_gpu
         else "Outside is the time in no operator or region: Python, and waiting for the engine."
     )
+    overlaps = [
+        f"In {_a_step(phase)}, {duration(row['overlap_ms'])} of the kernels' time runs beside "
+        "other kernels, on other streams. So the regions add up to more than the GPU's busy time."
+        for phase, row in rows.items()
+        if fold.on_gpu and row["overlap_ms"] > _SHOWN_SHARE * row["kernel_ms"]
+    ]
     found = _idle_findings(*next(iter(rows.items())), fold.vllm_version) if fold.on_gpu else []
-    return Section({"phases": rows}, found, table, [line])
+    return Section({"phases": rows}, found, table, [line, *overlaps])
 
 
 def _idle_findings(phase: str, row: Row, version: str | None) -> list[Finding]:
