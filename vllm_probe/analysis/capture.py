@@ -24,7 +24,6 @@ from vllm_probe.analysis.wording import counted, duration, signed_percent
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.capture import (
-    MAX_EVENTS,
     MAX_SECONDS,
     MAX_STEPS,
     CaptureAnswer,
@@ -46,7 +45,7 @@ _OTHER_RANKS_S = 3.0
 # A worker writes its records in batches.
 _WRITTEN_AFTER_S = 0.8
 _ENDED_BY = {
-    "events": f"it reached its budget, an estimated {MAX_EVENTS:,} events, which limits the pause",
+    "events": "it reached its budget of events, which keeps the pause short",
     "time": f"{MAX_SECONDS} s passed",
     "idle": "the server went idle",
     "profiler": "vLLM's own profiler was started",
@@ -97,10 +96,10 @@ class Capture:
         if (most := max(trace["steps"] for trace in fold.traces)) < self.steps:
             why = _ENDED_BY.get(facts["ended_by"], f"the server went idle, or {_ENDED_BY['time']}")
             notes.append(f"It has {counted(most, 'step')} and not {self.steps}: {why}.")
-        notes.append(_describe_speed("Similar forwards", speed["forward"]))
+        notes.append(_describe_speed("the time of similar forwards", speed["forward"]))
         if fold.on_gpu:
             if speed["host"]:
-                notes.append(_describe_speed("On the host, they", speed["host"]))
+                notes.append(_describe_speed("their time on the host", speed["host"]))
             notes.append(
                 "The tracer stays attached to the GPU until the server restarts."
                 + " It was attached before this capture too." * bool(self.earlier)
@@ -146,13 +145,11 @@ def _describe_speed(subject: str, change: Row | None) -> str:
         )
     size, low, high = (signed_percent(change[f"{k}_percent"]) for k in ("change", "low", "high"))
     if change["verdict"] == "within_noise":
-        return (
-            f"{subject} took as long after the capture as before, within noise ({low} to {high})."
-        )
+        return f"After the capture, any change in {subject} is within noise: {low} to {high}."
     advice = " If that lasts, restart the server." if change["verdict"] == "slower" else ""
     return (
-        f"{subject} were {change['verdict']} in {STRETCH_S} s after the capture than before it: "
-        f"{size} ({low} to {high}).{advice}"
+        f"In {STRETCH_S} s after the capture, {subject} was {size} against before it "
+        f"({low} to {high}).{advice}"
     )
 
 

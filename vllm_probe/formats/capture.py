@@ -13,7 +13,7 @@ from vllm_probe.formats.reading import UnreadableError, read_saved
 MAX_STEPS = 50
 # Tracing ends at the first step that begins after this long.
 MAX_SECONDS = 10
-# It also ends at about this many events, since the pause and the memory grow with each.
+# It also ends at an estimate of this many events, since the pause and the memory grow with each.
 MAX_EVENTS = 100_000
 # The key of `TraceFacts` in a trace, and the start of each step's annotation, before its number.
 FACTS_KEY = "vllm_probe"

@@ -11,7 +11,7 @@ _NSIGHT_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 # rocprofv3 loads its library through these. The first may also name torch's own tracer.
 _ROCPROF_VARIABLES, _ROCPROF_LIBRARY = ("ROCP_TOOL_LIBRARIES", "LD_PRELOAD"), "rocprofiler-sdk-tool"
 # From real traces: a step that replays a graph has about 750 events, and a region that Python
-# runs has 17 to 30.
+# runs has 8 to 30.
 _EVENTS_A_STEP, _EVENTS_A_REGION = 750, 25
 
 
