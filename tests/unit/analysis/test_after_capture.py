@@ -20,6 +20,7 @@ from tests.unit.analysis.test_fleet import fleet, write_fleet
 from tests.unit.analysis.workload import summary
 from vllm_probe.analysis import capture as asking
 from vllm_probe.analysis.history.captures import captures_of
+from vllm_probe.analysis.traces.fold import Fold
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.capture import CaptureAnswer
@@ -63,6 +64,27 @@ def test_a_change_at_the_capture_is_measured(speed, factor, verdict):
     for change in speed(Replica(slow=slower(None, factor, AT_US))).values():
         assert change["verdict"] == verdict
         assert change["low_percent"] < 100 * (factor - 1) < change["high_percent"]
+
+
+class SlowLaunches(Replica):
+    """From the capture on its host takes longer, and its GPU hides that."""
+
+    def rows(self, times_us):
+        for series, pid, row in super().rows(times_us):
+            if series == layout.RECORDS and row[0].time_unix_us >= AT_US:
+                for region in row[1].regions.values():
+                    region.host_ms *= 1.3
+            yield series, pid, row
+
+
+def test_slower_launches_show_in_the_hosts_time_alone(speed):
+    measured = speed(SlowLaunches())
+    assert [measured[key]["verdict"] for key in ("forward", "host")] == ["within_noise", "slower"]
+    answer = SimpleNamespace(paused_ms=1, ended_by="steps", events=1)
+    on_gpu = Fold(traces=[{"steps": 1}], on_gpu=True)
+    notes = " ".join(asking.Capture(1, [(None, answer)], [], []).notes(on_gpu, measured))
+    assert f"on the host was {measured['host']['change_percent']:+.1f}%" in notes
+    assert "until the server restarts" in notes
 
 
 def test_the_traced_steps_and_other_traffic_are_no_change(speed):
