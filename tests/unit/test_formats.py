@@ -7,6 +7,9 @@ The launches are those of real TP=2 servers, with their paths and host name repl
   while rank 1 kept the GIL, and after that rank had recovered and the server was stopped.
   Each `answers.json` has what that release's commands printed for it.
 
+`out_of_memory` is a whole launch of release 460c5ee, with a capture and a held event loop. Rank 1
+ran out of memory. It has an `answers.json` too.
+
 `preempted` is a real server with five KV blocks. It has the scheduler's, request and host rows.
 `rollups` has a TP=2 server's minutes and hours, without their raw rows.
 `capture` has the files of a capture of a compiled TP=2 server on the CPU, and a made-up request.
@@ -42,12 +45,12 @@ from vllm_probe.formats.stall import Stall
 from vllm_probe.formats.state import State
 
 V1 = Path(__file__).parents[1] / "fixtures/formats/v1"
-SEGFAULT, RUNNING, HUNG, STOPPED, PREEMPTED = (
+SEGFAULT, RUNNING, HUNG, STOPPED, PREEMPTED, OUT_OF_MEMORY = (
     layout.launch_folders(V1 / name)[0]
-    for name in ("segfault", "running", "hung", "stopped", "preempted")
+    for name in ("segfault", "running", "hung", "stopped", "preempted", "out_of_memory")
 )
 # Sentences for people. They may be reworded.
-PROSE = ("text", "evidence", "advice", "notes", "reason", "explanation")
+PROSE = ("text", "evidence", "advice", "notes", "reason", "explanation", "verdict")
 
 
 def differences(old, new, path="", free=()):
@@ -101,7 +104,7 @@ def test_every_key_and_value_of_a_saved_file_is_kept(format, pattern):
     [(SchedulerStep, layout.SCHEDULER), (RequestRow, layout.REQUESTS), (HostSample, layout.HOST)],
 )
 def test_every_key_and_value_of_a_saved_row_is_kept(format, series):
-    rows = read_series(PREEMPTED, series)
+    rows = read_series(PREEMPTED, series) + read_series(OUT_OF_MEMORY, series)
     assert rows
     for row in rows:
         read = msgspec.json.encode(msgspec.json.decode(json.dumps(row), type=format))
@@ -157,7 +160,9 @@ def test_the_commands_read_the_segfault():
 
 
 @pytest.mark.parametrize("command", ["summary", "explain", "stalls"])
-@pytest.mark.parametrize("launch", [RUNNING, HUNG, STOPPED], ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "launch", [RUNNING, HUNG, STOPPED, OUT_OF_MEMORY], ids=lambda path: path.parent.name
+)
 def test_the_commands_answer_as_the_release_that_wrote_the_launch_did(launch, command, monkeypatch):
     monkeypatch.chdir(V1)
     old = json.loads(launch.with_name("answers.json").read_text())[command]

@@ -24,6 +24,7 @@ from vllm_probe.settings import VARIABLES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 V1 = FIXTURES / "formats/v1"
+TRACES = sorted((V1 / "capture").glob("*.trace.json.gz"))
 RELEASES = sorted((FIXTURES / "formats/surface").glob("*.json"))
 
 
@@ -110,6 +111,15 @@ def json_keys():
         ("compare", V1 / "running", V1 / "stopped"),
         ("nccl-check", "--from", FIXTURES / "nccl-tests/a100-8.txt", "--link", "nvlink"),
         ("doctor",),
+        *(("summary", V1 / name) for name in ("preempted", "rollups", "out_of_memory")),
+        ("summary", *TRACES),
+        ("compare", *TRACES),
+        ("compare", V1 / "preempted", V1 / "preempted"),
+        ("compare", V1 / "rollups", V1 / "rollups"),
+        ("explain", V1 / "out_of_memory"),
+        ("fleet", V1 / "preempted", V1 / "rollups", V1 / "out_of_memory"),
+        ("why", V1 / "preempted", "--request", "cmpl-2620cdd621b7"),
+        ("why", V1 / "out_of_memory", "--at", "02:51:48"),
     ):
         yield from key_paths(probe_json(command, *arguments), command)
 
