@@ -13,6 +13,7 @@ from vllm_probe.agent import log
 from vllm_probe.agent.agent import current_agent
 from vllm_probe.agent.recorder import Recorder
 from vllm_probe.agent.records import tape_record
+from vllm_probe.redact.messages import describe_error
 from vllm_probe.settings import Settings, in_vendor_warm_up
 from vllm_probe.timing.clocks import Clock, CudaClock, HostClock, cuda_clock
 from vllm_probe.timing.steps import ForwardTape
@@ -154,7 +155,8 @@ class Manual:
         self, tape: Tape, tp_rank: int, metadata: dict[str, Value]
     ) -> dict[str, Any] | None:
         if tape.error:
-            log.warn_once(f"A forward's record is lost: a timer failed with {tape.error!r:.200}")
+            why = describe_error(tape.error)
+            log.warn_once(f"A forward's record is lost: a timer failed with {why}")
             return None
         if not tape.marks or tape.clock.capturing():
             return None
@@ -164,7 +166,8 @@ class Manual:
         try:
             record = tape_record(tape, tape.marks, tp_rank, metadata, end_ns, self._previous_end_ns)
         except Exception as error:
-            log.warn_once(f"A forward's record is lost: reading it failed with {error!r:.200}")
+            why = describe_error(error)
+            log.warn_once(f"A forward's record is lost: reading it failed with {why}")
             return None
         tape.clock.recycle(events)
         if not record.regions:

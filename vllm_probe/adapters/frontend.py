@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from vllm_probe.adapters import attendance, table
-from vllm_probe.adapters.patches import PATCHES
+from vllm_probe.adapters import attendance, outputs, table
+from vllm_probe.adapters.patches import PATCHES, apply_each
 from vllm_probe.adapters.scrape import export_metrics
 from vllm_probe.adapters.startup import start_agent
 from vllm_probe.adapters.vendor import is_v0, why_unsupported
@@ -102,6 +102,12 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
         agent.announce()
         with agent.features.attendance:
             attendance.check_engine(agent, config.parallel_config)
+        if not (is_v0() or why_unsupported()):
+            with agent.features.deliveries:
+                parallel = config.parallel_config
+                local = parallel.data_parallel_size_local >= parallel.data_parallel_size
+                agent.deliveries.share_clock = local
+            apply_each(outputs.WRAPPERS)
         watch = agent.features.event_loop.run(partial(_watch_loop, agent, server.config))
         try:
             return await main_loop(server, *args, **kwargs)

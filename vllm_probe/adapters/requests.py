@@ -1,6 +1,7 @@
 """Follows each request through a V1 scheduler, touching only those whose state changes."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns, time
 from typing import Any
@@ -12,6 +13,8 @@ from vllm_probe.formats.scheduler import SchedulerStep
 _MAX_OPEN = 1_000_000
 # Later waits of a request are merged into its last one.
 _MAX_PAUSES = 64
+# A smaller change of the wall clock is drift, or a pause between the readings of the two clocks.
+_CLOCK_SET_US = 100_000
 # These APIs number a request's prompts.
 _NUMBERED = re.compile(r"((?:\d+_)?(?:cmpl|embd|classify|pooling|score|rerank)-.*)-\d+", re.DOTALL)
 
@@ -21,6 +24,32 @@ def bare_id(engine_id: str, *, random_suffix: bool) -> str:
     known = engine_id.rpartition("-")[0] or engine_id if random_suffix else engine_id
     numbered = _NUMBERED.fullmatch(known)
     return without_prefix(numbered[1] if numbered else known)
+
+
+class Arrivals:
+    """Turns vLLM's time of arrival, which is on the wall clock, into a wait.
+
+    The clock may have been set since a request arrived. So its earlier settings are kept, and a
+    request is read by whichever gives the shortest wait that is possible.
+    """
+
+    def __init__(self) -> None:
+        self._offset_us = round(time() * 1e6) - perf_counter_ns() // 1000
+        # The wall clock's distance from the monotonic one, and by when it had another.
+        self._earlier: deque[tuple[int, int]] = deque(maxlen=4)
+
+    def waited_us(self, arrival_s: float, now_s: float, now_us: int) -> int:
+        offset_us = round(now_s * 1e6) - now_us
+        if abs(offset_us - self._offset_us) >= _CLOCK_SET_US:
+            self._earlier.append((self._offset_us, now_us))
+        self._offset_us, arrival_us = offset_us, round(arrival_s * 1e6)
+        moments_us = [
+            arrival_us - offset
+            for offset, until_us in ((offset_us, now_us), *self._earlier)
+            if arrival_us - offset <= until_us + _CLOCK_SET_US
+        ]
+        # The API server's clock may be another host's, and ahead of this one's.
+        return max(0, now_us - max(moments_us, default=now_us))
 
 
 class Followed:
@@ -51,6 +80,7 @@ class Requests:
         self._run = run
         self._dp_rank = dp_rank
         self._keep = keep
+        self._arrivals = Arrivals()
         self._open: dict[str, Followed] = {}
         self._queued: dict[str, Followed] = {}
 
@@ -61,8 +91,7 @@ class Requests:
         if len(self._open) >= _MAX_OPEN:
             raise RuntimeError("this scheduler ends its requests unseen")
         now_s, now_us = time(), perf_counter_ns() // 1000
-        # The API server's clock may be another host's, and ahead of this one's.
-        queued_us = max(0, round((now_s - request.arrival_time) * 1e6))
+        queued_us = self._arrivals.waited_us(request.arrival_time, now_s, now_us)
         row = RequestRow(
             self._run, self._dp_rank, "", round(now_s * 1e6) - queued_us, now_us - queued_us,
             queued_us, 0, request.num_prompt_tokens, 0, "",

@@ -285,6 +285,18 @@ PARSE_ARGUMENTS = _add(
 SERVE_HTTP = _add(
     _EVENT_LOOP, "event-loop holds are not recorded", "uvicorn:Server.main_loop", releases=_ALL
 )
+_NO_DELIVERIES = "latency leaves out the time for which tokens wait in the API server"
+TAKE_OUTPUTS = _add(
+    _REQUESTS, _NO_DELIVERIES, "vllm.v1.engine.core_client:AsyncMPClient.get_output_async"
+)
+_add_fields(
+    _REQUESTS, _NO_DELIVERIES, "vllm.v1.engine:EngineCoreOutputs", "engine_index outputs timestamp"
+)
+OUTPUTS_FAILED = _add(
+    _CRASHES,
+    "an error that ends the API server reads as a normal stop",
+    "vllm.v1.engine.output_processor:OutputProcessor.propagate_error",
+)
 COLLECT_METRICS = _add(
     _METRICS,
     _NO_METRICS,

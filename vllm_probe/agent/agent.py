@@ -10,6 +10,7 @@ from typing import Any
 from vllm_probe.agent import inbox
 from vllm_probe.agent.blind_spots import BlindSpots, MissingError
 from vllm_probe.agent.bundles import Bundles
+from vllm_probe.agent.deliveries import Deliveries
 from vllm_probe.agent.engine import EngineExporter
 from vllm_probe.agent.failures import Failures
 from vllm_probe.agent.features import Feature, Features
@@ -25,6 +26,7 @@ from vllm_probe.agent.metrics.exposition import Reading, saved_readings
 from vllm_probe.agent.monitor import Monitor
 from vllm_probe.agent.peers import Peers, remove_dead_launches
 from vllm_probe.agent.recorder import Recorder
+from vllm_probe.agent.retention import Retention
 from vllm_probe.agent.rollups import Rollups
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.stalls import Stalls
@@ -32,9 +34,12 @@ from vllm_probe.agent.state import StatePublisher
 from vllm_probe.agent.stop import orderly_stop, wait_until_saved
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.agent.writer import Writer
+from vllm_probe.crash.reserve import release_room
 from vllm_probe.crash.verdict import previous_failure
 from vllm_probe.formats.base import Role
 from vllm_probe.formats.scheduler import Engine
+from vllm_probe.redact.harmless import harmless_values
+from vllm_probe.redact.messages import describe_error
 from vllm_probe.redact.redactor import redact_secrets, redact_value, remember_secrets
 from vllm_probe.settings import Settings, unknown_variable_warnings
 from vllm_probe.timing.clocks import Clock
@@ -55,7 +60,7 @@ class Agent:
         self.head = head = find_head()
         self.identity = Identity.of_this_process(head.launch, role, flags.get("served_model_name"))
         remember_secrets(flags)
-        flags = redact_value(flags)
+        flags = redact_value(harmless_values(flags))
 
         # Threads, shared memory and the three outputs.
         self.features = features = Features(self._report_fault)
@@ -72,6 +77,7 @@ class Agent:
             counters,
             threads,
             grew=partial(peers.monitor_inbox.send, inbox.FOLDER_GREW),
+            make_room=self._make_room,
         )
 
         # What every process saves and watches.
@@ -81,6 +87,9 @@ class Agent:
         self.state = StatePublisher(identity, counters, peers, folder, threads, features.state)
         self.stalls = Stalls(
             settings, identity, peers, folder, counters, self.thread, features.stalls
+        )
+        self.deliveries = Deliveries(
+            identity, folder, self.rollups, counters, features.metrics, self.thread.wake
         )
         self.bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)
         self.blind_spots = BlindSpots(self)
@@ -104,6 +113,7 @@ class Agent:
             self._answer,
             (features.host, self.host.run),
             (features.stalls, self.stalls.run),
+            (features.deliveries, self.deliveries.run),
             (features.monitor, self.monitor.run),
             (features.rollups, self.rollups.run),
             (features.state, self.state.run),
@@ -177,6 +187,8 @@ class Agent:
             wait_until_saved(self.peers, [self.peers.own])
         self.thread.stop()
         self.log.close()
+        if self.is_first:
+            self.folder.call(self.features.files, release_room)
         self.folder.close()
         self.disconnect()
         if self.is_first:
@@ -187,6 +199,10 @@ class Agent:
         self.stalls.gc.remove()
         self.monitor.close()
         self.peers.close()
+
+    def _make_room(self, folder: Path) -> None:
+        retention = Retention(folder.parent, self.settings.max_mb * 1_000_000)
+        self.features.pruning.run(partial(retention.prune, folder))
 
     def _greet(self) -> None:
         self.log.info(f"Recording to {self.folder.path}")
@@ -216,6 +232,7 @@ class Agent:
         self.export_now()
         self.features.host.run(self.host.sample)
         self.features.stalls.run(self.stalls.read_passes)
+        self.features.deliveries.run(self.deliveries.export)
         self.rollups.flush()
         self.state.publish_and_save()
         stamp = partial(self.peers.own.segment.stamp, Stamp.SAVED)
@@ -224,14 +241,15 @@ class Agent:
     def _report_fault(self, feature: Feature, error: Exception) -> None:
         """From any thread. Only text is queued, since a traceback would keep tensors alive."""
         outcome = "Its losses are counted" if feature.on else "It is now off"
-        text = f"'{feature.name}' failed with {error!r:.300}. {outcome}; serving goes on."
+        failed = f"'{feature.name}' failed with {describe_error(error)}"
+        text = f"{failed}. {outcome}; serving goes on."
         warning: str | None = str(error) if isinstance(error, UnwritableError) else text
         if isinstance(error, MissingError):
             self.blind_spots.report_missing(error)
             warning = None
         elif not feature.on and feature in (self.features.records, self.features.exporter):
-            lost = f"A worker's forwards are no longer recorded: '{feature.name}' failed with"
-            self.blind_spots.report("probe_failed", f"{lost} {error!r:.300}.")
+            lost = f"A worker's forwards are no longer recorded: {failed}."
+            self.blind_spots.report("probe_failed", lost)
             warning = None
         self.thread.put(_FAULT_REPORTS, partial(self._count_fault, feature.name, warning))
 

@@ -15,6 +15,7 @@ from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.metrics.engine import EngineMetrics
 from vllm_probe.agent.peers import Member
 from vllm_probe.agent.segment import Level, Stamp
+from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.request import RequestRow, hash_id
@@ -49,7 +50,6 @@ class EngineExporter:
         self._key = bytes.fromhex(engine.id_key)
         self._levels = agent.peers.own.segment.levels
         self._features = agent.features
-        self._counters = agent.counters
         self._folder = agent.folder
         self._rollups = agent.rollups
         self._wake = agent.thread.wake
@@ -60,6 +60,8 @@ class EngineExporter:
         self._requests: deque[tuple[str, RequestRow]] = deque()
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
         self._next_batch_s: float | None = None
+        # Rows that were dropped are from after this moment.
+        self._exported_us = 0
         self._blind_spots = agent.blind_spots
         # The workers whose first forward is still to be seen.
         self._unseen = self._workers if agent.settings.auto else []
@@ -100,11 +102,11 @@ class EngineExporter:
             return None
         now_s = time.monotonic()
         if self._next_batch_s is None:
-            self._next_batch_s = now_s + SAMPLE_EVERY_S
-            self._folder.put(self._features.manifest, self.ensure_saved)
+            self._next_batch_s, self._exported_us = now_s + SAMPLE_EVERY_S, time.time_ns() // 1000
         # A little early is better than one more wake-up.
         if now_s >= self._next_batch_s - SAMPLE_EVERY_S / 8:
             self._next_batch_s, had_work = now_s + SAMPLE_EVERY_S, self._has_work()
+            self._folder.put(self._features.manifest, self.ensure_saved)
             self.export()
             if not had_work and self._go_to_sleep():
                 return None
@@ -116,19 +118,21 @@ class EngineExporter:
         if self._unseen and self._steps:
             self._features.attendance.run(self._check_workers_record)
         for steps in _take(self._steps):
-            self._folder.append(layout.SCHEDULER, self._encoder.encode_lines(steps), len(steps))
+            self._folder.append(layout.SCHEDULER, self._encoder.encode_lines(steps), _rows(steps))
             self._rollups.add(layout.SCHEDULER, steps)
             metrics.run(partial(self._metrics.count_steps, steps, cpu_wait_ppm / 1e6))
         for ended in _take(self._requests):
             rows = [row for _, row in ended]
             for engine_id, row in ended:
                 row.id = hash_id(self._bare_id(engine_id), self._key)
-            self._folder.append(layout.REQUESTS, self._encoder.encode_lines(rows), len(rows))
+            ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
+            self._folder.append(layout.REQUESTS, self._encoder.encode_lines(rows), ends)
         if not self._levels[_AWAITED]:
             metrics.run(self._metrics.go_idle)
         for series, dropped in self._dropped.items():
             self._dropped[series] -= dropped
-            self._counters.drop(series, dropped)
+            self._folder.lose(series, Rows.since(self._exported_us, dropped))
+        self._exported_us = time.time_ns() // 1000
 
     def _check_workers_record(self) -> None:
         """A step has ended, so every worker has begun a forward."""
@@ -159,6 +163,12 @@ class EngineExporter:
             return False
         self._next_batch_s = None
         return True
+
+
+def _rows(steps: list[SchedulerStep]) -> Rows:
+    first, last = steps[0], steps[-1]
+    began_us = first.time_unix_us + first.elapsed_us - first.interval_us
+    return Rows(len(steps), began_us, last.time_unix_us + last.elapsed_us)
 
 
 def _take(queue: deque[Item]) -> Iterator[list[Item]]:

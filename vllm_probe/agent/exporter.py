@@ -12,6 +12,7 @@ import msgspec
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.metrics.forwards import count_automatic, count_manual, forward_seconds
 from vllm_probe.agent.records import Finished, RowReader
+from vllm_probe.agent.series import Rows
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.formats import layout
 from vllm_probe.formats.record import Metadata, Record
@@ -110,6 +111,8 @@ class Exporter:
         self._next_index = self._dropped = self._detailed_decodes = self._last_step = 0
         self._next_batch_s: float | None = None
         self._last_work_s = self._next_memory_s = 0.0
+        # Forwards that were dropped are from after this moment.
+        self._exported_us = time.time_ns() // 1000
 
     def run(self) -> float | None:
         """The agent's first task."""
@@ -120,6 +123,7 @@ class Exporter:
             self._features.slow_forward.run(self._sample_stack)
         if self._next_batch_s is None:
             self._next_batch_s, self._last_work_s = now_s + BATCH_EVERY_S, now_s
+            self._exported_us = time.time_ns() // 1000
         # A little early is better than one more wake-up.
         if now_s >= self._next_batch_s - self._look_every_s / 4:
             self._next_batch_s = now_s + BATCH_EVERY_S
@@ -136,11 +140,13 @@ class Exporter:
     def export(self) -> None:
         """Deliver every forward that the device has finished."""
         steps, counters, features = self._steps, self._counters, self._features
+        began_us, self._exported_us = self._exported_us, time.time_ns() // 1000
         finished = self._read()
         records = [record for _, record in finished]
         by_hand, self._flushed_by_hand = self._flushed_by_hand, []
         if records or by_hand:
-            features.records.run(partial(self._save, records + by_hand))
+            first_us = finished[0][0].time_unix_us if finished else began_us
+            features.records.run(partial(self._save, records + by_hand, first_us))
             if features.records.on:
                 self._rollups.add(layout.RECORDS, chain(finished, map(self._with_facts, by_hand)))
         for record in by_hand:
@@ -154,7 +160,7 @@ class Exporter:
             features.log.run(partial(self._log.records, steps_read, records))
         lost, self._reader.lost = self._reader.lost + steps.dropped - self._dropped, 0
         self._dropped = steps.dropped
-        counters.drop(layout.RECORDS, lost if self._automatic else 0)
+        self._folder.lose(layout.RECORDS, Rows.since(began_us, lost if self._automatic else 0))
         counters.set("overhead_seconds_total", ("serving",), steps.overhead_ns / 1e9)
 
     def keep_flushed(self, record: Record, dropped_regions: int) -> None:
@@ -162,7 +168,7 @@ class Exporter:
         self._counters.drop("regions", dropped_regions)
         job = partial(self._keep_flushed, record)
         if not self._thread.put(self._features.records, job):
-            self._counters.drop(layout.RECORDS)
+            self._folder.lose(layout.RECORDS, Rows.since(time.time_ns() // 1000))
 
     def _keep_flushed(self, record: Record) -> None:
         self._flushed_by_hand.append(record)
@@ -217,11 +223,12 @@ class Exporter:
         tail, tapes = self._cells[TAIL], self._steps.tapes
         return next((n for n in range(_ROWS_AT_ONCE) if tail + n in tapes), _ROWS_AT_ONCE) or 1
 
-    def _save(self, records: list[Record]) -> None:
+    def _save(self, records: list[Record], first_us: int) -> None:
         for index, record in enumerate(records, self._next_index):
             record.forward_index = index
         self._next_index += len(records)
-        self._folder.append(layout.RECORDS, self._encoder.encode_lines(records), len(records))
+        rows = Rows.since(first_us, len(records))
+        self._folder.append(layout.RECORDS, self._encoder.encode_lines(records), rows)
         self._state.forwards.extend(records)
 
     def _judge(self, group: _Group) -> None:

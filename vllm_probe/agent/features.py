@@ -72,6 +72,7 @@ class Features:
         self.watchdog = Feature("watchdog", report)
         self.stalls = Feature("stalls", report)
         self.event_loop = Feature("event_loop", report)
+        self.deliveries = Feature("deliveries", report)
         self.slow_forward = Feature("slow_forward", report)
         self.gpu = Feature("gpu", report)
         self.allocator = Feature("allocator", report)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from vllm_probe.agent.peers import Member
+from vllm_probe.agent.series import Rows
 from vllm_probe.agent.writer import Writer
 from vllm_probe.formats import layout
 from vllm_probe.formats.gpu import GpuSample
@@ -87,7 +88,8 @@ class GpuSampler:
             **readings,
         )
         if save:
-            self._folder.append(layout.GPU, sample.model_dump_json().encode() + b"\n")
+            line = sample.model_dump_json().encode() + b"\n"
+            self._folder.append(layout.GPU, line, Rows.since(sample.time_unix_us))
             self._thread.put(self._feature, partial(self._rollups.add, layout.GPU, [sample]))
         for name, labels, value in _metrics(sample):
             self._counters.set(name, labels, value, gpu.ranks)

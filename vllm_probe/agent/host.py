@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from vllm_probe.agent.segment import Level
+from vllm_probe.agent.series import Rows
 from vllm_probe.crash.environment import cgroup_path
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
@@ -112,7 +113,8 @@ class HostSampler:
             for old, new in zip(before[1:4], now[1:4], strict=True)
         )
         sample.suspended_us = min(now.suspended_us - before.suspended_us, period_us)
-        agent.folder.append(layout.HOST, msgspec.json.encode(sample) + b"\n")
+        line = msgspec.json.encode(sample) + b"\n"
+        agent.folder.append(layout.HOST, line, Rows.since(sample.time_unix_us))
         agent.rollups.add(layout.HOST, [sample])
         ranks = None if agent.recorder else (None, None, dp_rank)
         counters.add("busy_seconds_total", (), period_us / 1e6, ranks)

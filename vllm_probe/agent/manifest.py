@@ -12,7 +12,8 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.launch import Launch, Visibility
 from vllm_probe.formats.reading import UnreadableError, read_saved
-from vllm_probe.redact.redactor import redact_argv, redact_value
+from vllm_probe.redact.harmless import harmless_argv
+from vllm_probe.redact.redactor import redact_value
 from vllm_probe.settings import Settings
 
 
@@ -28,7 +29,7 @@ class Manifest:
             created_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             host=identity.process.host,
             versions=versions(),
-            argv=redact_argv(sys.argv),
+            argv=harmless_argv(sys.argv),
             flags=flags,
             settings=redact_value(settings.model_dump(mode="json", by_alias=True)),
             head_host=None if head.is_on_this_host else head.host,

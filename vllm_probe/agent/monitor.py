@@ -161,6 +161,7 @@ class Monitor:
         self._next_beat_s = now_s + (WAITING_FROM_S if self._waiting else HEARTBEAT_S)
         self.save_heartbeat()
         self._folder.put(self._features.manifest, self._manifest.ensure_saved)
+        self._folder.put(self._features.files, self._folder.tend)
         # An idle GPU's readings keep the gauges true, and are not worth saving.
         self._gpus.sample(save=False)
 

@@ -20,6 +20,7 @@ from vllm_probe.agent.metrics.exposition import Reading
 from vllm_probe.agent.segment import Level, Segment, Stamp
 from vllm_probe.formats.reading import parse_saved
 from vllm_probe.formats.state import InFlight, State
+from vllm_probe.stalls.suspension import SUSPENDED_STATUSES
 from vllm_probe.timing.ring import PHASES, Unfinished
 
 SHM = Path("/dev/shm")
@@ -30,7 +31,6 @@ _INBOX = re.compile(r"(\d+)-(\d+)\.inbox")
 _ON_DEVICE_AFTER_NS = 1_000_000_000
 # What follows a failure within this time, such as vLLM's 300 s RPC timeout, is put down to it.
 _AFTERMATH_NS = 900 * 10**9
-_SUSPENDED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Member:
     @property
     def suspended(self) -> bool:
         try:
-            return psutil.Process(self.pid).status() in _SUSPENDED
+            return psutil.Process(self.pid).status() in SUSPENDED_STATUSES
         except psutil.Error:
             return False
 

@@ -1,21 +1,24 @@
-"""Keeps the probe's own files in a directory under a size cap, and its launches under a count."""
+"""Keeps the probe's files in a directory within a size cap, a count of launches, and free space."""
 
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from vllm_probe.agent.coarsening import AGES_S, coarsen_files
 from vllm_probe.agent.folder import full_file_bytes
+from vllm_probe.agent.volume import volume_of
+from vllm_probe.crash.reserve import release_room
 from vllm_probe.formats import layout
 from vllm_probe.formats.files import DRAFT_SUFFIX
-from vllm_probe.formats.heartbeat import is_running
+from vllm_probe.formats.heartbeat import has_ended, is_running
 
 # A crash loop makes thousands of folders that are too small for the size cap to notice.
 MAX_ENDED_LAUNCHES = 500
@@ -26,17 +29,17 @@ _IN_USE_S = 60
 
 # Rollups may take this much of the cap. The rest is for recent raw records, and for failures.
 _HISTORY_SHARE = 0.5
+_KEPT_SHARE_OF_MARGIN = 0.25
+# Pruning frees a little more than the margin, or the next write would ask for it again.
+_AHEAD = 1.125
 
 _ROLLUPS = f"{layout.ROLLUPS}-*-[0-9]*.jsonl"
 _SERIES = tuple(
     f"{series}-*-[0-9]*.jsonl{ending}" for series in layout.SERIES for ending in ("", ".gz")
 )
-# Earlier releases gave some drafts the second form.
-_DRAFTS = (f"*{DRAFT_SUFFIX}", ".*.partial")
-_OURS = (
+_FINISHED = (
     *_SERIES,
     _ROLLUPS,
-    *_DRAFTS,
     *layout.STACKS,
     *layout.CAPTURES,
     layout.BUNDLES,
@@ -44,10 +47,19 @@ _OURS = (
     layout.ENGINES,
     layout.HEARTBEAT,
     layout.LAUNCH,
+    layout.LOSSES,
+    layout.RESERVES,
     layout.SNAPSHOTS,
     layout.STATES,
     layout.STOPPING,
 )
+# A draft begins with the name of its file. The last two are drafts of release e09092b.
+_DRAFTS = (
+    *(f"{pattern}*{DRAFT_SUFFIX}" for pattern in _FINISHED),
+    f".{layout.SNAPSHOTS}.*.partial",
+    ".????????.partial",
+)
+_OURS = re.compile("|".join(map(translate, (*_FINISHED, *_DRAFTS))))
 
 _Files = dict[Path, os.stat_result]
 
@@ -90,15 +102,18 @@ class Retention:
 
     def __init__(self, directory: Path, max_bytes: int) -> None:
         self._directory = directory
-        self._max_bytes = max_bytes
+        self._cap_bytes = max_bytes
+        # The cap, or less while the volume is low on space.
+        self._max_bytes: float = max_bytes
         self._listings: dict[Path, _Listing] = {}
 
     def prune(self, current: Path) -> None:
-        """Bring the directory under both caps. `current` is this launch's folder."""
+        """Bring the directory within its limits. `current` is this launch's folder."""
         self._refresh(current)
         # Counted apart, so that a crash loop cannot push out the launches that served.
         self._limit_launches(with_rollups=False)
         self._limit_launches(with_rollups=True)
+        self._max_bytes = min(self._cap_bytes, self._room_bytes())
         for period_s, age_s in AGES_S.items():
             self._coarsen(current, period_s, age_s)
         for period_s in AGES_S:
@@ -114,6 +129,18 @@ class Retention:
         too_old = self._delete_first(history, min(excess, self._history_excess()))
         excess -= sum(file.size for file in too_old)
         self._delete_first([file for file in files if file not in too_old], excess)
+
+    def _room_bytes(self) -> float:
+        """The size at which the directory leaves the volume its margin.
+
+        Something else may have filled the volume, and then no deleting would be enough. So the
+        most valuable files always keep a little room.
+        """
+        volume, listings = volume_of(self._directory), self._listings.values()
+        size = sum(listing.size for listing in listings)
+        removable = sum(file.size for listing in listings for file in listing.removable)
+        least = size - removable + _KEPT_SHARE_OF_MARGIN * volume.margin_bytes
+        return max(least, size + volume.free_bytes - _AHEAD * volume.margin_bytes)
 
     def _limit_launches(self, *, with_rollups: bool) -> None:
         ended = [
@@ -134,7 +161,7 @@ class Retention:
         return size - _HISTORY_SHARE * self._max_bytes
 
     def _coarsen(self, current: Path, period_s: int, age_s: float) -> None:
-        full_bytes, changed = full_file_bytes(layout.ROLLUPS, self._max_bytes), False
+        full_bytes, changed = full_file_bytes(layout.ROLLUPS, self._cap_bytes), False
         for folder, listing in self._listings.items():
             try:
                 merged = coarsen_files(listing.rollups, period_s, age_s, full_bytes)
@@ -195,12 +222,16 @@ def _in_use(written: float) -> bool:
 def _list(folder: Path, stat: os.stat_result, is_current: bool) -> _Listing:
     files = {}
     for path in folder.iterdir():
-        if _matches(path, *_OURS):
+        if _OURS.match(path.name):
             with suppress(OSError):
                 files[path] = path.lstat()
     last_write = max((file.st_mtime for file in files.values()), default=stat.st_mtime)
-    # A launch that is just starting has no heartbeat, and one that just ended may gain a bundle.
-    ended = not (is_current or _in_use(last_write) or is_running(folder))
+    # A launch that is just starting has no heartbeat, and another node's may still gain a bundle.
+    in_use = _in_use(last_write) and not has_ended(folder)
+    ended = not (is_current or in_use or is_running(folder))
+    if ended:
+        release_room(folder)
+        files = {path: file for path, file in files.items() if not _matches(path, layout.RESERVES)}
     removable = [
         _Removable(worth, written, path, files[path].st_size)
         for worth, written, path in _rank_files(files, last_write, ended)
@@ -238,7 +269,8 @@ def _rank_files(
         elif _matches(path, *_DRAFTS):
             if not _in_use(written):
                 yield _Worth.ABANDONED_DRAFT, written, path
-        elif _matches(path, *layout.CAPTURES):
+        # An answer is small, and the trend needs it to name a capture as a cause.
+        elif _matches(path, *layout.CAPTURES) and not _matches(path, layout.CAPTURE_ANSWERS):
             if not _in_use(written):
                 yield _Worth.ORDINARY, written, path
         elif _matches(path, layout.SNAPSHOTS):

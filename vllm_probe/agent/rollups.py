@@ -7,11 +7,12 @@ from typing import Any
 
 from vllm_probe.agent.features import Feature
 from vllm_probe.agent.folder import LaunchFolder
+from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import MINUTE_S, Rollup, encode_line
 from vllm_probe.rollups.forwards import ForwardRoller
 from vllm_probe.rollups.roller import Roller
-from vllm_probe.rollups.samples import GpuRoller, HostRoller
+from vllm_probe.rollups.samples import DeliveryRoller, GpuRoller, HostRoller
 from vllm_probe.rollups.steps import StepRoller
 
 # While there is work, the next minute's first row ends a rollup. This is for when there is none.
@@ -30,7 +31,7 @@ class Rollups:
         self._max_rows = folder.max_bytes // _CAP_BYTES_PER_ROW
         self._rollers: dict[str, Roller[Any]] = {
             kind.series: kind(self._save, pid)
-            for kind in (ForwardRoller, StepRoller, HostRoller, GpuRoller)
+            for kind in (ForwardRoller, StepRoller, HostRoller, GpuRoller, DeliveryRoller)
         }
         self._due_s: dict[str, float] = {}
 
@@ -61,4 +62,5 @@ class Rollups:
 
     def _save(self, rollup: Rollup) -> None:
         self._due_s.pop(rollup.series, None)
-        self._folder.append(layout.ROLLUPS, encode_line(rollup))
+        rows = Rows(1, rollup.first_us, rollup.last_us)
+        self._folder.append(layout.ROLLUPS, encode_line(rollup), rows)

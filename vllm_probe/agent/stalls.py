@@ -10,6 +10,7 @@ from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.agent.peers import Peers
 from vllm_probe.agent.segment import Stamp
+from vllm_probe.agent.series import Rows
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.formats import layout
 from vllm_probe.formats.stall import Stall
@@ -49,7 +50,7 @@ class Stalls:
     def report(self, pause: Pause) -> None:
         """From any of the probe's threads."""
         if not self._thread.put(self._feature, partial(self._keep, pause)):
-            self._counters.drop(layout.STALLS)
+            self._folder.lose(layout.STALLS, Rows.since(pause.time_unix_us))
 
     def run(self) -> float | None:
         """A task of the agent's. With no pass to read it sleeps, and the next pass wakes it."""
@@ -88,13 +89,14 @@ class Stalls:
         self._counters.add("stall_seconds_total", (pause.kind,), pause.seconds)
         if (minute := int(time.monotonic() // 60)) != self._minute:
             self._minute, self._saved_this_minute = minute, 0
+        rows = Rows.since(pause.time_unix_us)
         if self._saved_this_minute >= SAVED_A_MINUTE:
-            self._counters.drop(layout.STALLS)
+            self._folder.lose(layout.STALLS, rows)
             return
         self._saved_this_minute += 1
         process = self._identity.process.model_dump()
         stall = Stall(run=self._identity.run, **redact_value(asdict(pause) | {"process": process}))
-        self._folder.append(layout.STALLS, stall.model_dump_json().encode() + b"\n")
+        self._folder.append(layout.STALLS, stall.model_dump_json().encode() + b"\n", rows)
 
     def _was_serving(self, pause: Pause) -> bool:
         """vLLM collects its whole heap on purpose as it starts, and nobody waits for that."""

@@ -20,8 +20,6 @@ _MAX_QUEUED = 2048
 # Longer than a crash bundle can take, with every deadline inside it used up.
 _CALL_S = 5.0
 _RETRY_S = 1.0
-# Waking this late is more than a busy host or a CPU limit would explain.
-_SUSPENDED_FROM_S = 1.0
 
 
 class AgentThread:
@@ -107,7 +105,7 @@ class AgentThread:
         due_s, sleeps = time.monotonic() + timeout_s, suspension.sleeps()
         ready = self._poll.poll(math.ceil(timeout_s * 1000))
         late_s = time.monotonic() - due_s
-        if late_s >= _SUSPENDED_FROM_S and not suspension.waited_for_gil(
+        if late_s >= suspension.SUSPENDED_FROM_S and not suspension.waited_for_gil(
             suspension.sleeps() - sleeps, late_s
         ):
             self.suspended_s += late_s

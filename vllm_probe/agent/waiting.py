@@ -11,6 +11,7 @@ from vllm_probe.agent.folder import LaunchFolder
 from vllm_probe.agent.host import host_sample
 from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Level, Stamp
+from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.heartbeat import Waiting
 from vllm_probe.formats.host import HostSample
@@ -62,6 +63,7 @@ class WaitingWatch:
                 suspensions[member.pid] = sample
         for ended in self._suspensions.values():
             if ended.suspended_us >= WAITING_FROM_S * 1e6 / 2:
-                self._folder.append(layout.HOST, msgspec.json.encode(ended) + b"\n")
+                line = msgspec.json.encode(ended) + b"\n"
+                self._folder.append(layout.HOST, line, Rows.since(ended.time_unix_us))
         self._suspensions = suspensions
         return found

@@ -29,6 +29,7 @@ FREEZE_S = 1.0
 HEADLINES = {
     "stuck": "The server is stuck: it gives no tokens.",
     "crash": "The server failed or hung.",
+    "restarted": "The server failed, and was started again.",
     "not_recording": "The probe is not recording some workers, so these figures leave them out.",
     "unlike_runs": "This input mixes runs that are not alike, so its figures describe none.",
     "prefill_interference": "New prompts hold up other requests' tokens.",
@@ -37,7 +38,7 @@ HEADLINES = {
     "host_contention": "Tokens are slow because the server waits for a CPU.",
     "gap": "The engine paused while requests were running.",
     "slow_forward": "Some forwards take far longer than others of their size.",
-    "stalls": "The API server's event loop is held up, and with it every stream.",
+    "stalls": "The API server is held up, and with it every stream.",
     "all_reduce": "The links between the GPUs failed their check.",
     "late_rank": "One rank is slower than its peers.",
     "gpu": "A GPU is throttled, slow or faulty.",
@@ -155,6 +156,16 @@ def gap(suspended: bool = False) -> str:
     return (
         "Run `vllm-probe stalls` for garbage collections and stacks from that moment, and look "
         "for swapping or a blocked log pipe on the host. No vLLM flag helps."
+    )
+
+
+def api_server(suspended: bool = False) -> str:
+    """`suspended` says that its process was seen not to run."""
+    if suspended:
+        return gap(suspended=True)
+    return (
+        "Run `vllm-probe stalls` for what held its event loop, and move that work to a thread. If "
+        "that shows nothing, give the API server more CPU."
     )
 
 

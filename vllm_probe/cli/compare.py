@@ -22,7 +22,7 @@ def compare(
         typer.Option(
             metavar="PCT",
             min=0,
-            help="Exit 1 if like-shaped forwards, or a region of them, are this much slower.",
+            help="Exit 1 if NEW died, or if like-shaped forwards or a region are this much slower.",
         ),
     ] = None,
     as_json: console.AsJson = False,
@@ -65,13 +65,26 @@ def compare(
     else:
         (show_comparison if of_traces else show)(result)
     if fail_above is not None:
-        with console.input_errors():
-            if result.get("busy_host"):
-                raise InputError("The gate cannot judge: the new run's host was busy.")
-            if not result["comparable"]:
-                raise InputError("The gate cannot judge: too few forwards are like-shaped.")
-        if result["regressions"]:
-            raise typer.Exit(1)
+        _gate(result)
+
+
+def _gate(result: dict[str, Any]) -> None:
+    """Exit 1 if the new run died or got slower, and 2 if the input cannot show that it did not."""
+    from vllm_probe.analysis.read.errors import InputError
+
+    if result["new"].get("failures") or (result["regressions"] and result["comparable"]):
+        raise typer.Exit(1)
+    with console.input_errors():
+        if result.get("busy_host"):
+            raise InputError("The gate cannot judge: the new run's host was busy.")
+        if not result["comparable"]:
+            raise InputError("The gate cannot judge: too few forwards are like-shaped.")
+        for side in ("new", "base"):
+            if result[side].get("lost") or result[side].get("not_recorded"):
+                raise InputError(
+                    f"The gate cannot judge: some of the {side} run's data is missing. Record it "
+                    "again, or give a period that lost nothing."
+                )
 
 
 def _compare_records(

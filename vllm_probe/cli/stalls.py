@@ -66,4 +66,8 @@ def stalls(
         console.print_json(found.as_json())
     else:
         show(found)
-    raise typer.Exit(int(any(place.offending for place in found.places)))
+    if any(place.offending for place in found.places):
+        raise typer.Exit(1)
+    with console.input_errors():
+        if found.gated and found.missing:
+            raise InputError(f"The gate cannot judge. {found.missing[0]}")

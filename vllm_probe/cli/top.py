@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,7 +34,7 @@ def top(
     from vllm_probe.analysis.top import read_all
 
     with console.input_errors():
-        servers = [_server(source) for source in dict.fromkeys(sources)]
+        servers = [server for source in dict.fromkeys(sources) for server in _servers(source)]
     engines = read_all(servers)
     if terminal.console().is_terminal:
         with suppress(KeyboardInterrupt):
@@ -42,14 +43,14 @@ def top(
         _print_once(servers, engines)
 
 
-def _server(source: str) -> "Server":
+def _servers(source: str) -> list["Server"]:
     from vllm_probe.analysis.read.errors import InputError
-    from vllm_probe.analysis.read.paths import resolve, server_directories
+    from vllm_probe.analysis.read.paths import launches, resolve, running_beside, server_directories
     from vllm_probe.analysis.top import Server
     from vllm_probe.analysis.top.scrape import is_url
 
     if is_url(source) and not Path(source).is_dir():
-        return Server.at(source)
+        return [Server.at(source)]
     if not resolve([source]).folders:
         raise InputError(f"{source} is a file. Give a server's folder or URL, or run `summary`.")
     directory, *others = server_directories(Path(source))
@@ -57,13 +58,18 @@ def _server(source: str) -> "Server":
         raise InputError(
             f"{source} holds several servers' directories. Give each, as in {source}/*."
         )
-    return Server(source, lambda: _read_folder(directory))
+    found = launches(directory)
+    if beside := running_beside(found) if found else []:
+        folders = [each[0] for each in (*beside, found[-1])]
+        return [Server(folder.name, partial(_read_folder, folder)) for folder in folders]
+    return [Server(source, partial(_read_folder, directory))]
 
 
 def _read_folder(directory: Path) -> "Snapshot":
     """The newest launch, from its processes' memory or else from their saved states."""
     from vllm_probe.agent.metrics.exposition import StateCollector, true_at_s
     from vllm_probe.analysis.read.errors import InputError
+    from vllm_probe.analysis.read.failures import find_failures
     from vllm_probe.analysis.read.paths import read_launch, resolve
     from vllm_probe.analysis.read.standstill import find_standstill
     from vllm_probe.analysis.top import Snapshot
@@ -73,7 +79,8 @@ def _read_folder(directory: Path) -> "Snapshot":
         raise ScrapeError("its folder is gone, or its state files are damaged") from error
 
     try:
-        folders, readings = resolve([directory]).folders, newest_readings(directory)
+        inputs, readings = resolve([directory]), newest_readings(directory)
+        folders, failures = inputs.folders, find_failures(inputs)
     except (InputError, OSError) as error:
         unreadable(error)
     text, launch = StateCollector(lambda: readings, unreadable).text(), read_launch(folders[-1])
@@ -83,6 +90,7 @@ def _read_folder(directory: Path) -> "Snapshot":
         launch.flags if launch else {},
         find_standstill(folders),
         any(reading.running for reading in readings),
+        failures,
     )
 
 
@@ -90,7 +98,7 @@ def _print_once(servers: list["Server"], engines: list["Engine"]) -> None:
     from vllm_probe.analysis.render.top import screen
     from vllm_probe.analysis.top import read_all
 
-    is_stuck = any(f.kind == "stuck" for engine in engines for f in engine.findings)
+    is_stuck = any(f.kind in ("stuck", "crash") for engine in engines for f in engine.findings)
     if not is_stuck and any(engine.is_running for engine in engines):
         time.sleep(_ONCE_S)
         engines = read_all(servers)

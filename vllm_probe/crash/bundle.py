@@ -16,6 +16,7 @@ from vllm_probe.crash.chain import traceback_lines
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.devices import gpu_state, read_own_device
 from vllm_probe.crash.environment import environment
+from vllm_probe.crash.reserve import write_into_reserve
 from vllm_probe.crash.size import encode, fit
 from vllm_probe.formats.files import write_whole
 from vllm_probe.redact.redactor import Redactor, text_of
@@ -56,6 +57,7 @@ def assemble(
     read_gpus: Callable[[], dict[str, Any]] = gpu_state,
     stated: dict[str, Any] | None = None,
     serving: dict[str, Any] | None = None,
+    message_of: Callable[[BaseException], str] = text_of,
 ) -> dict[str, Any]:
     """Build any bundle. `stated` overrides facts of the error; `serving` adds top-level keys."""
     no_gpus = {"available": False, "device_count": 0, "devices": []}
@@ -83,7 +85,7 @@ def assemble(
                 cut.append(key)
 
         # In order of worth: once the redactor's allowance is spent, the rest is left out.
-        add("error", lambda: _describe(error, redactor) | (stated or {}))
+        add("error", lambda: _describe(error, redactor, message_of) | (stated or {}))
         add("run_id", lambda: None if run_id is None else redactor.text(text_of(run_id), 1_000))
         if output_dir is not None:
             add("output_dir", lambda: redactor.text(PurePath(output_dir).name, 1_000))
@@ -113,12 +115,15 @@ def write_crash_bundle(
 
     A directory that cannot be written gets a warning, and the temporary directory is used.
     """
-    content = encode(_made_safe(bundle))
+    safe = _made_safe(bundle)
+    content = encode(safe)
     name = f"crash_{datetime.now(timezone.utc):%Y%m%dT%H%M%SZ}_{os.urandom(4).hex()}.crash"
     folder = Path(target_dir or os.environ.get("BI100_PROFILE_DIR") or "vllm-probe")
     try:
         return write_whole(folder / name, content, private=True)
     except OSError as error:
+        if path := write_into_reserve(folder / name, lambda size: encode(fit(safe, [], size))):
+            return path
         path = write_whole(Path(tempfile.gettempdir(), name), content, private=True)
         logger.warning("Could not write the crash bundle in %s (%s); see %s", folder, error, path)
         return path
@@ -148,13 +153,15 @@ def _attempt(read: Callable[[], _T], otherwise: _T) -> _T:
         return otherwise
 
 
-def _describe(error: object, redactor: Redactor) -> dict[str, Any]:
+def _describe(
+    error: object, redactor: Redactor, message_of: Callable[[BaseException], str]
+) -> dict[str, Any]:
     raised = error if isinstance(error, BaseException) else None
     return {
         "type": redactor.text(type(error).__name__, 200),
-        "message": redactor.text(text_of(error)),
+        "message": redactor.text(text_of(error) if raised is None else message_of(raised)),
         "kind": classify_crash(text_of(error) if raised is None else raised),
-        "traceback": [] if raised is None else traceback_lines(raised, redactor),
+        "traceback": [] if raised is None else traceback_lines(raised, redactor, message_of),
     }
 
 

@@ -3,10 +3,13 @@
 import linecache
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from vllm_probe.redact.redactor import Redactor, text_of
+from vllm_probe.redact.redactor import Redactor
 from vllm_probe.redact.signals import suppress_all_but_signals
+
+TRACEBACK_START = "Traceback (most recent call last):"
+BETWEEN_CAUSES = "The above exception led to the following one:"
 
 _MAX_LINKS = 12
 _MAX_FRAMES = 120
@@ -34,17 +37,19 @@ def causes(error: BaseException) -> list[BaseException]:
     return links if len(links) <= _MAX_LINKS else links[: _MAX_LINKS - 3] + links[-3:]
 
 
-def traceback_lines(error: BaseException, redactor: Redactor) -> list[str]:
+def traceback_lines(
+    error: BaseException, redactor: Redactor, message_of: Callable[[BaseException], str]
+) -> list[str]:
     """The traceback as Python prints it, redacted. No frame's variables are read."""
     lines: list[str] = []
     for link in causes(error):
         if lines:
-            lines += ["", "The above exception led to the following one:", ""]
+            lines += ["", BETWEEN_CAUSES, ""]
         with suppress_all_but_signals():
             if link.__traceback__ is not None:
-                lines.append("Traceback (most recent call last):")
+                lines.append(TRACEBACK_START)
                 lines += [redactor.text(line, 400) for line in _frames(link)]
-        message = redactor.text(text_of(link), 4_000)
+        message = redactor.text(message_of(link), 4_000)
         lines += f"{type(link).__name__}: {message}".splitlines()
     return lines
 

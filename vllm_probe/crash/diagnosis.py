@@ -78,7 +78,8 @@ def diagnose_bundle(bundle: Mapping[str, Any]) -> tuple[Diagnosis | None, Stage 
     # The traceback has the messages of the inner exceptions, at its left edge.
     inner = "\n".join(line for line in lines if not line.startswith((" ", "Traceback")))
     phase = process.get("startup_phase")
-    stage = "serving" if bundle.get("in_flight") and not phase else stage_of_frames(frames)
+    was_serving = (bundle.get("in_flight") or error.get("text_removed")) and not phase
+    stage = "serving" if was_serving else stage_of_frames(frames)
     stage = stage if stage == "download" else stage_of_phase(phase) or stage
     config, libraries = bundle.get("config"), (bundle.get("environment") or {}).get("libs")
     version = str(libraries.get("vllm") or "") if isinstance(libraries, dict) else ""
@@ -87,6 +88,8 @@ def diagnose_bundle(bundle: Mapping[str, Any]) -> tuple[Diagnosis | None, Stage 
         "version": version,
         "on_cpu": "cpu" in version,
     }
+    if saved := next((cause for cause in CAUSES if cause.name == error.get("cause")), None):
+        return Diagnosis(saved, error["message"], error.get("facts") or {}), stage, settings
     diagnosis = diagnose_error(
         [inner, f"{error['type']}: {error['message']}"],
         error["kind"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 from vllm_probe.crash.brief import describe_threads, error_line, process_name, sentence
@@ -9,6 +10,7 @@ from vllm_probe.crash.death import diagnose, read_fatal_stack
 from vllm_probe.crash.diagnosis import diagnose_bundle, diagnose_error
 from vllm_probe.crash.finding import MAX_EVIDENCE, Finding
 from vllm_probe.crash.ranking import Evidence, Weight, may_follow_a_stop, weigh
+from vllm_probe.crash.request_text import without_request_text
 from vllm_probe.crash.serving import HUNG_AT_STOP_S
 from vllm_probe.crash.stacks import RankStacks, stuck_rank
 from vllm_probe.crash.stages import stage_of_phase
@@ -18,6 +20,7 @@ from vllm_probe.formats.bundle import Bundle, Stacks
 from vllm_probe.formats.heartbeat import Heartbeat
 from vllm_probe.formats.state import State
 from vllm_probe.redact.redactor import redact_secrets
+from vllm_probe.stacks import parse_frame, shorten
 
 
 @dataclass
@@ -126,6 +129,7 @@ def finding_of(
 
 
 def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
+    bundle = without_request_text(bundle)
     process, death = bundle.process, bundle.event == "death"
     if bundle.event == "hang" and process and process.tp_rank is None:
         process = None
@@ -136,6 +140,7 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
         text = f"{bundle.error.type}: {bundle.error.message}".strip()[:MAX_EVIDENCE]
     finding = finding_of(bundle.error.kind, text, process, path, bundle.exit_signal)
     finding = finding.diagnosed(diagnosis, stage, settings)
+    finding = replace(finding, raised_at=_raised_at(bundle.error.traceback))
     step = bundle.in_flight.step if bundle.in_flight else 0
     nan_place = step, finding.pp_rank or 0, bundle.module_position or 0
     return Evidence(
@@ -147,6 +152,18 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
         death=death,
         exit_code=bundle.exit_code,
     )
+
+
+def _raised_at(traceback: list[str]) -> str | None:
+    """The last frame of the innermost cause, with its line of code."""
+    found = None
+    for line, following in pairwise(traceback):
+        if frame := parse_frame(line):
+            code = f": {following.strip()}" if following.startswith("    ") else ""
+            found = f"{frame._replace(file=shorten(frame.file))}{code}"
+        elif found and not line.startswith(" "):
+            break
+    return found
 
 
 def _of_fatal_stack(path: Path, stack: str, state: State | None, unix_s: float) -> Evidence:

@@ -21,6 +21,7 @@ JSON_KEYS = (
     "dp_rank",
     "signal",
     "source",
+    "raised_at",
 )
 
 
@@ -37,6 +38,8 @@ class Finding:
     # The file, and for a log the line.
     source: str = ""
     stage: Stage | None = None
+    # For a bundle's exception: `file:line in function: code`.
+    raised_at: str | None = None
     # From the table of causes, if it is there: its name, its sentence and its advice.
     cause: str | None = None
     meaning: str = ""
@@ -75,6 +78,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     # The time of a launch folder's last heartbeat or state, in words.
     last_written: str | None = None
+    # When the cause was saved. For a kill, which saves nothing, when the launch last wrote.
+    unix_us: int | None = None
     # With no failure: a start that has not finished, or requests that were all refused.
     concern: Finding | None = None
     # Whether the server was ever ready to serve. None if the input does not show.

@@ -111,7 +111,8 @@ def conclude(
         in_order = sorted(fatal, key=lambda each: (each.unix_s or 0, each.order))
         went_on = [f"Serving went on after {finding.describe()}" for finding in lesser[:3]]
         later = [each.finding for each in in_order if each is not first]
-        return Verdict("failed", first.finding, later, [*notes, *went_on])
+        unix_us = round(first.unix_s * 1e6) if first.unix_s and 0 < first.unix_s < 1e11 else None
+        return Verdict("failed", first.finding, later, [*notes, *went_on], unix_us=unix_us)
     if lesser:
         return Verdict("degraded", lesser[0], lesser[1:], [*notes, "This did not end the server."])
     return Verdict(status, notes=notes)

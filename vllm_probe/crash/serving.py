@@ -17,10 +17,13 @@ from vllm_probe.crash.bundle import assemble
 from vllm_probe.crash.death import diagnose
 from vllm_probe.crash.devices import gpu_state
 from vllm_probe.crash.environment import cgroup_oom_kills
+from vllm_probe.crash.request_text import known_cause
 from vllm_probe.crash.size import encode
 from vllm_probe.crash.stacks import RankStacks, activity, innermost, stuck_rank
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.state import State
+from vllm_probe.redact.messages import safe_message
+from vllm_probe.redact.redactor import text_of
 
 __all__ = [
     "HUNG_AT_STOP_S",
@@ -62,7 +65,7 @@ def _never_raises(kind: str) -> Callable[[Callable[_P, _Bundle]], Callable[_P, _
             except Exception as fault:
                 given = [a for a in (*args, *kwargs.values()) if isinstance(a, BaseException)]
                 if given:
-                    bundle = assemble(given[0])
+                    bundle = assemble(given[0], message_of=safe_message)
                 else:
                     bundle = assemble(f"A failure ({kind})", stated={"kind": kind})
                 note = f"Incomplete: {type(fault).__name__} while the process was being described."
@@ -81,9 +84,13 @@ def error_bundle(
     snapshot: Path | None = None,
     own_device: dict[str, Any] | None = None,
 ) -> _Bundle:
-    """This process raised `error`. `own_device` is the failing thread's `read_own_device()`."""
+    """This process raised `error`. `own_device` is the failing thread's `read_own_device()`.
+
+    No request exists during start-up, so only such an error keeps its whole message.
+    """
     name = snapshot.name if snapshot else None
-    return _bundle(origin, state, error, None, own_device, event="error", memory_snapshot=name)
+    stated = None if state.process.startup_phase else known_cause(error)
+    return _bundle(origin, state, error, stated, own_device, event="error", memory_snapshot=name)
 
 
 @_never_raises("nan")
@@ -220,6 +227,7 @@ def _bundle(
         output_dir=origin.folder,
         read_gpus=partial(gpu_state, own_device=own_device, own_uuid=state.process.gpu_uuid),
         stated=stated,
+        message_of=text_of if state.process.startup_phase else safe_message,
         serving={
             "event": event,
             "process": state.process.model_dump(),

@@ -13,9 +13,11 @@ def encode(bundle: dict[str, Any]) -> bytes:
     return (json.dumps(bundle, indent=2, allow_nan=False) + "\n").encode()
 
 
-def fit(bundle: dict[str, Any], already_cut: list[str]) -> dict[str, Any]:
+def fit(
+    bundle: dict[str, Any], already_cut: list[str], max_bytes: int = MAX_BYTES
+) -> dict[str, Any]:
     """`bundle` holds JSON data only. `already_cut` names parts shortened on the way here."""
-    fitted, limit = bundle, MAX_BYTES - _SPARE_BYTES
+    fitted, limit = bundle, max_bytes - _SPARE_BYTES
     budget = min(limit, _size(bundle))
     if budget == limit:
         fitted = _shrink(bundle, budget)

@@ -17,7 +17,7 @@ from vllm_probe.formats.reading import Format, read_matching
 from vllm_probe.formats.state import State
 
 # A shared directory also holds other servers' launches.
-_MAX_EARLIER_LAUNCHES = 16
+MAX_EARLIER_LAUNCHES = 16
 
 
 def launch_verdict(folders: list[Path]) -> Verdict:
@@ -76,7 +76,9 @@ def launch_verdict(folders: list[Path]) -> Verdict:
     if age_s > HUNG_AT_STOP_S and all(each.finding.kind != "hang" for each in evidence.fatal):
         notes.append(f"A forward had been unfinished for {age_s:.0f} s when it was last saved.")
     verdict = conclude(evidence.fatal, evidence.survived, status, notes)
-    return replace(verdict, last_written=last_written, ready=_was_ready(verdict, folders, states))
+    unix_us = verdict.unix_us or (max(times_us) if last_written else None)
+    ready = _was_ready(verdict, folders, states)
+    return replace(verdict, last_written=last_written, unix_us=unix_us, ready=ready)
 
 
 def _was_ready(verdict: Verdict, folders: list[Path], states: Mapping[Path, State]) -> bool | None:
@@ -94,7 +96,7 @@ def previous_failure(folder: Path) -> str | None:
     It also saves in that launch's folder that its processes have gone.
     """
     earlier = [f for f in layout.launch_folders(folder.parent) if f.name < folder.name]
-    for previous in reversed(earlier[-_MAX_EARLIER_LAUNCHES:]):
+    for previous in reversed(earlier[-MAX_EARLIER_LAUNCHES:]):
         if _head_host(previous):
             continue
         if liveness(previous) == "ended":

@@ -13,6 +13,11 @@ class Error(Saved):
     message: str
     kind: str
     traceback: list[str] = []  # noqa: RUF012
+    # Whether its messages lack all that could be a request's text. The entry of the table of causes
+    # that the whole messages showed is then saved too, with the sizes that its advice needs.
+    text_removed: bool = False
+    cause: str | None = None
+    facts: dict[str, str] = {}  # noqa: RUF012
 
 
 class Device(Saved):

@@ -11,7 +11,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from time import sleep, time, time_ns
+from time import monotonic_ns, sleep, time, time_ns
 from typing import Literal
 
 from vllm_probe.formats import layout
@@ -25,7 +25,7 @@ HEARTBEAT_S = 10
 # When the monitor dies, a peer takes the lock within this time.
 _TAKEOVER_S = 2
 # Where the lock cannot tell, a launch counts as running for this long after its last write.
-_QUIET_S = 3 * HEARTBEAT_S
+QUIET_S = 3 * HEARTBEAT_S
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _FS_IOC_GETVERSION = 0x80087601
 
@@ -50,6 +50,8 @@ class Heartbeat(Saved):
     host: str
     pid: int
     time_unix_us: int
+    # The same moment on the host's monotonic clock. Release 0.1 did not save it.
+    monotonic_us: int | None = None
     # The kernel's boot id, and the locked folder's device, inode and inode generation.
     # None if the writer could not take the lock.
     lock_id: str | None = None
@@ -74,6 +76,7 @@ class HeartbeatWriter:
             host=host,
             pid=os.getpid(),
             time_unix_us=now_us,
+            monotonic_us=monotonic_ns() // 1000,
             lock_id=lock_id,
             waiting=list(waiting),
         )
@@ -123,8 +126,31 @@ def is_running(folder: Path) -> bool:
     """Whether the launch may still be running. It does not wait, and in doubt it says True."""
     found = _test_lock(folder)
     if found == "unknown":
-        return _seconds_since_last_write(folder) < _QUIET_S
+        return _seconds_since_last_write(folder) < QUIET_S
     return found == "running" or _may_be_in_takeover(folder)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether the lock proves that a process of the launch is alive."""
+    return _test_lock(folder) == "running"
+
+
+def is_overdue(folder: Path, beat: Heartbeat) -> bool:
+    """Whether a heartbeat of this host has missed several beats. May raise OSError.
+
+    Both clocks must agree: the wall clock can be set, and a full disk changes only the file's time.
+    """
+    if beat.monotonic_us is None or not (beat.lock_id or "").startswith(
+        _BOOT_ID.read_text().strip()
+    ):
+        return False
+    since_s = (monotonic_ns() // 1000 - beat.monotonic_us) / 1e6
+    return min(since_s, _seconds_since_last_write(folder)) > QUIET_S
+
+
+def has_ended(folder: Path) -> bool:
+    """Whether the lock proves that all of its processes have gone. It does not wait."""
+    return _test_lock(folder) == "ended" and not _may_be_in_takeover(folder)
 
 
 def liveness(folder: Path) -> Liveness:

@@ -17,6 +17,8 @@ CAPTURE_ANSWERS = "capture-*.answer.json"
 CAPTURES = (CAPTURE_REQUEST, CAPTURE_ANSWERS, "capture-*.start", "capture-*.pt.trace.json.gz")
 STATES = "state-*.json"
 ENGINES = "engine-*.json"
+LOSSES = "lost-*-[0-9]*.json"
+RESERVES = "bundle-[0-9].reserve"
 FATAL_STACKS = "fatal-*-[0-9]*.txt"
 STACKS = (FATAL_STACKS, "stuck-*-[0-9]*.txt")
 
@@ -28,7 +30,8 @@ GPU = "gpu"
 SCHEDULER = "scheduler"
 REQUESTS = "requests"
 HOST = "host"
-SERIES = (RECORDS, STALLS, GPU, SCHEDULER, REQUESTS, HOST)
+DELIVERIES = "deliveries"
+SERIES = (RECORDS, STALLS, GPU, SCHEDULER, REQUESTS, HOST, DELIVERIES)
 # This one is never gzipped, so that damage stays within a line. Its older files are merged into
 # rollups-<host>-<pid>.<seconds in a period>s-<hash>.jsonl.
 ROLLUPS = "rollups"
@@ -52,6 +55,15 @@ def state_file(folder: Path, host: str, pid: int) -> Path:
 
 def engine_file(folder: Path, host: str, pid: int) -> Path:
     return process_file(folder, "engine", host, pid, ".json")
+
+
+def losses_file(folder: Path, host: str, pid: int) -> Path:
+    return process_file(folder, "lost", host, pid, ".json")
+
+
+def reserve_file(folder: Path, number: int) -> Path:
+    """It holds room for one crash bundle."""
+    return folder / f"bundle-{number}.reserve"
 
 
 def fatal_stack_file(folder: Path, host: str, pid: int) -> Path:

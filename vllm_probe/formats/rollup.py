@@ -152,13 +152,22 @@ class Gpus(msgspec.Struct, gc=False):
     by_uuid: dict[str, GpuTotals] = {}
 
 
-Totals = TypeVar("Totals", Forwards, Steps, HostTimes, Gpus)
+class ApiDelays(msgspec.Struct, omit_defaults=True, gc=False):
+    """The waits of tokens in an API server."""
+
+    # What each stream waited beyond the engine's own time between tokens, where that was long.
+    added: Sketch = field(default_factory=Sketch)
+    max_late_us: int = 0
+
+
+Totals = TypeVar("Totals", Forwards, Steps, HostTimes, Gpus, ApiDelays)
 _Format = TypeVar("_Format", bound=msgspec.Struct)
 TOTALS: dict[str, type[Any]] = {
     layout.RECORDS: Forwards,
     layout.SCHEDULER: Steps,
     layout.HOST: HostTimes,
     layout.GPU: Gpus,
+    layout.DELIVERIES: ApiDelays,
 }
 
 
@@ -175,11 +184,11 @@ class Source(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False)
 
 class Rollup(msgspec.Struct, gc=False):
     format_version: Literal[1]
-    series: Literal["records", "scheduler", "host", "gpu"]
+    series: Literal["records", "scheduler", "host", "gpu", "deliveries"]
     source: Source
     # It counts exactly the rows whose position is above `after`, up to `last`. A position is a
-    # record's `forward_index`, a scheduler's `step`, or a sample's `monotonic_us`. So a reader
-    # knows which raw rows are counted already, whatever the wall clock did.
+    # record's `forward_index`, a scheduler's `step`, or another row's `monotonic_us`. So a
+    # reader knows which raw rows are counted already, whatever the wall clock did.
     after: int
     last: int
     # Its rows began within one period of this length. Several rollups can share a period.

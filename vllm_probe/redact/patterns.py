@@ -119,13 +119,16 @@ _LOWERED_SHAPES = _compile(
 _BASIC = re.compile(_word("basic") + r"[ \t]{1,8}([a-z0-9+/]{4,}={0,2})", re.ASCII)
 _BASE64 = re.compile(r"[0-9+=]|.[A-Z].*[a-z]|[a-z][A-Z]")
 
-_REQUEST_PREFIXES = ("cmpl-", "embd-", "pool-", "score-", "rerank-", "classify-", "resp_")
+# A client chooses its id, and may put any character in it.
+_ID = r"[^\s'\"]{0,400}[^\s'\".,:;)\]}]"
+_WORDY_PREFIXES = ("pool-", "pooling-", "score-", "rerank-", "classify-", "resp_")
 _CONTENT_SHAPES = _compile(
-    r"chatcmpl-[\w.-]+",
-    _word("cmpl-") + r"[\w.-]+",
-    *(_word(prefix) + r"[0-9a-f]{8}[\w.-]*" for prefix in _REQUEST_PREFIXES[1:]),
+    "chatcmpl-" + _ID,
+    *(_word(prefix) + _ID for prefix in ("cmpl-", "embd-")),
+    # These are ordinary words too, and an id after one has a digit or an @.
+    *(_word(prefix) + r"(?=[^\s'\"]{0,80}[\d@])" + _ID for prefix in _WORDY_PREFIXES),
     r"nans detected in logits: (\{[^\n]*)",
-    _word("req") + r"(?:uest)?(?: id)?:? ['\"]?((?=[a-z_-]{0,40}\d)[\w-]+)",
+    _word("req") + rf"(?:uest)?(?: id)?:? ['\"]?((?=[^\s'\"]{{0,80}}[\d@]){_ID})",
     r"token(?:s| ids?):? (\[[\d, -]+\]?)",
     r"token id:? (\d+)",
     # Longer than any tensor's shape.

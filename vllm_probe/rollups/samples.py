@@ -1,10 +1,12 @@
-"""Rolls up the samples of the host and of the GPUs."""
+"""Rolls up the samples of the host and of the GPUs, and an API server's late deliveries."""
 
 from vllm_probe.formats import layout
+from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.host import HostSample
-from vllm_probe.formats.rollup import Gpus, GpuTotals, HostTimes, Source
+from vllm_probe.formats.rollup import ApiDelays, Gpus, GpuTotals, HostTimes, Source
 from vllm_probe.rollups.roller import Roller
+from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
 
 # An idle GPU lowers its clock by design, so only busy samples are judged.
 _BUSY_PERCENT = 30
@@ -41,6 +43,33 @@ class HostRoller(Roller[HostSample]):
                 totals.measured_us += row.period_us
                 totals.cpu_wait_us += row.cpu_wait_us
                 totals.throttled_us += row.throttled_us or 0
+
+
+class DeliveryRoller(Roller[Delivery]):
+    series = layout.DELIVERIES
+    _totals: ApiDelays
+
+    @staticmethod
+    def position(row: Delivery) -> int:
+        return row.monotonic_us + row.late_us
+
+    @staticmethod
+    def began_us(row: Delivery) -> int:
+        return row.time_unix_us
+
+    @staticmethod
+    def length_us(row: Delivery) -> int:
+        return row.late_us
+
+    def source(self, row: Delivery) -> Source:
+        """One API server hands on the tokens of every engine."""
+        return Source(row.run, pid=self._pid)
+
+    def _count(self, rows: list[Delivery]) -> None:
+        for row in rows:
+            self._totals.max_late_us = max(self._totals.max_late_us, row.late_us)
+            if row.added_us >= API_DELAY_FROM_US:
+                self._totals.added.add(row.added_us / 1000, row.outputs)
 
 
 class GpuRoller(Roller[GpuSample]):

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from vllm_probe import stacks
 from vllm_probe.stalls import suspension
 from vllm_probe.stalls.garbage import GcLog
-from vllm_probe.stalls.pause import GARBAGE_COLLECTION, Pause
+from vllm_probe.stalls.pause import GARBAGE_COLLECTION, SUSPENDED_SERVER, Pause
 
 _MAX_SAMPLES = 200
 _OTHER_THREAD = stacks.Blame("another thread", "holding the GIL", [])
@@ -60,8 +60,8 @@ class _Evidence:
     def __init__(self) -> None:
         self.samples: Counter[_Sample] = Counter()
         self.other_thread_ns = 0
-        # The process was suspended or the loop was stopped: no hold at all.
-        self.excused_ns = 0
+        # No code is to blame for either: the loop was stopped, or the process did not run.
+        self.stopped_ns = self.suspended_ns = 0
 
 
 class LoopWatch:
@@ -183,8 +183,10 @@ class LoopWatch:
         starved = overslept_ns > self._threshold_ns // 4
         waited_for_gil = suspension.waited_for_gil(sleeps, overslept_ns / 1e9)
         worked = cpu_ns - gc_ns > asked_ns + overslept_ns // 4
-        if not self._loop_running() or (starved and not waited_for_gil and not worked):
-            evidence.excused_ns += span_ns
+        if not self._loop_running():
+            evidence.stopped_ns += span_ns
+        elif starved and not waited_for_gil and not worked:
+            evidence.suspended_ns += span_ns
         elif starved and cpu_ns - gc_ns > overslept_ns // 4 and loop_cpu_ns < cpu_ns // 10:
             evidence.other_thread_ns += span_ns
         elif sample and (sample in evidence.samples or len(evidence.samples) < _MAX_SAMPLES):
@@ -201,7 +203,11 @@ class LoopWatch:
 
     def _judge(self, late: _Late, evidence: _Evidence) -> None:
         due_ns = late.beat.due_ns
-        held_ns = late.came_ns - due_ns - evidence.excused_ns
+        start_us = (time.time_ns() - time.monotonic_ns() + due_ns) // 1000
+        suspended_s = min(evidence.suspended_ns, late.came_ns - due_ns) / 1e9
+        if suspended_s >= suspension.SUSPENDED_FROM_S:
+            self._report(Pause("event_loop", start_us, suspended_s, SUSPENDED_SERVER, "the host"))
+        held_ns = late.came_ns - due_ns - evidence.stopped_ns - evidence.suspended_ns
         passes = [p for p in self._gc.newest_first(due_ns) if p.start_ns < late.came_ns]
         gc_ns = sum(p.overlap_ns(due_ns, late.came_ns) for p in passes)
         # A pass this long is reported as a pause of its own.
@@ -218,7 +224,6 @@ class LoopWatch:
         else:
             shares = self._culprits(evidence, late.base)
         total = sum(weight for _, weight in shares)
-        start_us = (time.time_ns() - time.monotonic_ns() + due_ns) // 1000
         for blame, weight in shares:
             seconds = (held_ns - counted_ns) * weight / total / 1e9
             self._report(Pause("event_loop", start_us, seconds, *blame))

@@ -4,6 +4,8 @@ DEFAULT_THRESHOLD_S = 0.1
 # The server's threshold is high because it saves a stack for each slow forward. A report only
 # lists them, and must show a 40 ms step where 5 ms is usual.
 REPORT_THRESHOLD_S = 0.001
+# From here on, a step's wait in the API server counts as a delay and not as jitter.
+API_DELAY_FROM_US = round(DEFAULT_THRESHOLD_S * 1e6)
 TIMES_TYPICAL = 3
 NEW_SHAPE_S = 1.0
 # A report needs so many forwards of a shape to know its typical time.

@@ -3,6 +3,11 @@
 import resource
 import sys
 
+# Waking this late is more than a busy host or a CPU limit would explain.
+SUSPENDED_FROM_S = 1.0
+# As psutil names them.
+SUSPENDED_STATUSES = "stopped", "tracing-stop"
+
 
 def sleeps() -> int:
     """How often the calling thread has gone to sleep."""

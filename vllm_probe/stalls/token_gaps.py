@@ -34,14 +34,16 @@ class TokenGaps:
             if step and step.streams:
                 extra_us = step.token_gap_us - usual_us
                 # The host may run the next step's model before it hands on this one's tokens.
-                if step.prefill_tokens or (
-                    following.prefill_tokens
-                    and following.monotonic_us < step.monotonic_us + step.elapsed_us
-                ):
+                overlaps = following.monotonic_us < step.monotonic_us + step.elapsed_us
+                if tokens := step.prefill_tokens + overlaps * following.prefill_tokens:
                     # Every request needs a prefill, so one counts only if it made its step slow.
                     if 0 < TIMES_TYPICAL * usual_us <= step.token_gap_us:
-                        tokens = step.prefill_tokens or following.prefill_tokens
-                        found.append(LongGap(step, "prefill", extra_us, tokens))
+                        # No token of a prompt costs more than a whole decode step.
+                        if step.token_gap_us >= 1e6 * slow_from_s((1 + tokens) * usual_us / 1e6):
+                            found.append(LongGap(step, "gap", extra_us))
+                        else:
+                            tokens = step.prefill_tokens or following.prefill_tokens
+                            found.append(LongGap(step, "prefill", extra_us, tokens))
                 elif not usual_us or extra_us < -usual_us / 2:
                     usual_us = step.token_gap_us
                 elif extra_us >= _THRESHOLD_US and (

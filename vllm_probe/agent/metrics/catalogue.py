@@ -71,7 +71,7 @@ METRICS = {
     "output_tokens_total": Metric("counter", "Tokens generated, without rejected drafts."),
     "request_seconds_total": Metric("counter", "Time that requests have spent in the engine."),
     "delay_seconds_total": Metric(
-        "counter", "The part of that time that a cause is estimated to have cost.", ("cause",), 5
+        "counter", "The part of that time that a cause is estimated to have cost.", ("cause",), 6
     ),
     "queued_seconds_total": Metric(
         "counter", "Time that requests waited in the queue, by what kept them out.", ("limit",), 4
@@ -90,7 +90,7 @@ METRICS = {
         "counter", "Time that its cgroup's CPU limit held back, over all CPUs.", ("role",)
     ),
     "events_total": Metric("counter", "Calls of bi100_profile_count.", ("counter",), 12),
-    "dropped_total": Metric("counter", "Items that the probe could not keep.", ("what",), 13),
+    "dropped_total": Metric("counter", "Items that the probe could not keep.", ("what",), 14),
     "errors_total": Metric("counter", "Faults inside the probe.", ("feature",), 16),
     "not_recording": Metric("gauge", "1 if records or a feature are missing.", ("reason",), 5),
     "omitted_series": Metric("gauge", "Series left out of this scrape to stay under the cap."),

@@ -20,6 +20,8 @@ class EngineMetrics:
         # Prometheus sees no increase in a series that begins above 0.
         self.count_steps([], 0)
         self._set_state(0, 0, 0)
+        # The API server adds to this one.
+        self._add_us("delay_seconds_total", ("stalls",), 0)
 
     def count_steps(self, steps: list[SchedulerStep], cpu_wait_share: float) -> None:
         """`cpu_wait_share` is how much of the time the workers have lately waited for a CPU."""

@@ -10,12 +10,15 @@ from vllm_probe.analysis.compare.regressions import regressions
 from vllm_probe.analysis.compare.statistics import changes
 from vllm_probe.analysis.history.summary import load_part
 from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.differences import Facts, all_values, differences, gpu_uuids
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.history import ALL_TIME, History, Part, as_selection
+from vllm_probe.analysis.read.failures import find_failures
+from vllm_probe.analysis.read.history import History, Part, as_selection
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Progress
-from vllm_probe.analysis.read.selection import Period, Selection
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.analysis.summary.scope import measure_scope
 
 DEFAULT_THRESHOLD_PERCENT = 5.0
@@ -69,10 +72,11 @@ def compare(
 ) -> Row:
     if any(part.reason or part.has_many_raw_records for part in (base, new)):
         from_rollups.check_apart(base, new)
-        totals = Totals(base.rollups), Totals(new.rollups)
+        totals = Totals(base.rollups, losses=base.losses), Totals(new.rollups, losses=new.losses)
         before, after = map(from_rollups.measure_side, (base, new), totals)
         measured, matched_share = from_rollups.measure_changes(*totals)
         interval = None
+        failures = [find_failures(_launches_alone(part), part.period) for part in (base, new)]
         notes = ["Rollups give like-shaped means. Tails are judged only between raw records."]
     else:
         recordings = [
@@ -83,6 +87,7 @@ def compare(
         measured = changes(database)
         before, after = (measure_side(each) | measure_scope(each) for each in recordings)
         interval = intervals(database, notes)
+        failures = [[f for f in each.failures if not f.restarted] for each in recordings]
     if not measured:
         notes.append(
             "Too few forwards have a like-shaped one in the other input, so the gate cannot "
@@ -99,6 +104,11 @@ def compare(
     slower = [] if busy_host else regressions(measured, threshold_percent)
     if is_busier(before, after):
         notes.append("The base run's host was busy, which can hide a regression.")
+    for side, part, own in zip((before, after), (base, new), failures, strict=True):
+        side["failures"] = [failure.as_json() for failure in own]
+        side["not_recorded"] = [
+            s.text for s in find_blind_spots(part.inputs.folders) if s.no_records
+        ]
     facts = _facts(base), _facts(new)
     return {
         "interval": interval,
@@ -114,6 +124,11 @@ def compare(
         "new": after,
         "notes": notes,
     }
+
+
+def _launches_alone(part: Part) -> Inputs:
+    """A run is not judged by the launches that came before it."""
+    return replace(part.inputs, directories=[])
 
 
 def _facts(part: Part) -> Facts:

@@ -9,6 +9,7 @@ from vllm_probe.analysis.read.lines import Log
 from vllm_probe.crash.brief import describe_batch
 from vllm_probe.crash.death import read_fatal_stack
 from vllm_probe.crash.finding import Finding
+from vllm_probe.crash.request_text import without_request_text
 from vllm_probe.crash.stacks import serving_stack
 from vllm_probe.formats import layout
 from vllm_probe.formats.bundle import Bundle
@@ -42,7 +43,7 @@ def read_details(cause: Finding) -> Details:
         stack = _logged_stack(Path(name), int(line))
         return Details(f"{Path(name).name}, line {line}", stack=_frames(stack))
     try:
-        return _of_bundle(path.name, read_saved(Bundle, path))
+        return _of_bundle(path.name, without_request_text(read_saved(Bundle, path)))
     except UnreadableError:
         return Details(path.name)
 

@@ -58,6 +58,8 @@ def _account(finding: Finding, verdict: Verdict) -> Iterator[Line]:
     yield _BLANK
     for text in finding.evidence.splitlines():
         yield one_line(text, _MESSAGE_BYTES), None, "  "
+    if finding.raised_at:
+        yield f"Raised at {one_line(finding.raised_at, _MESSAGE_BYTES)}", None, "  "
     yield f"From {finding.source}", "dim", "  "
 
 

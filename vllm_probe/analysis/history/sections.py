@@ -43,7 +43,7 @@ def from_rollups(
     notes: list[str],
 ) -> Summary:
     """Put the whole period's figures in the place of those of its latest raw records."""
-    totals = Totals(part.rollups)
+    totals = Totals(part.rollups, losses=part.losses)
     workers = _selected(totals, part)
     pooled: dict[str, Phase] = defaultdict(Phase)
     for own in workers.values():
@@ -188,13 +188,14 @@ def measure_scope(totals: Totals, part: Part, notes: list[str]) -> Row:
     assert totals.period is not None
     first_us, last_us = totals.period
     seconds = (last_us - first_us) / 1e6
+    kept, kept_s = totals.kept
     served = [
         _whole({name: phase for name, phase in own.items() if name not in NOT_SERVING})
-        for own in _first_workers(workers)
+        for own in _first_workers(_selected(kept, part) if kept.forwards else {})
     ]
     tokens = sum(batches.prefill_tokens + batches.decode_tokens for batches in served)
     unread = any("unknown" in own for own in workers.values())
-    complete = seconds and tokens and not (unread or part.inputs.files)
+    complete = kept_s and tokens and not (unread or part.inputs.files)
     return {
         "records": sum(_whole(own).forwards for own in workers.values()),
         "skipped": 0,
@@ -204,8 +205,9 @@ def measure_scope(totals: Totals, part: Part, notes: list[str]) -> Row:
         "period": {"start": iso_time(first_us), "end": iso_time(last_us), "seconds": seconds},
         "sampled": False,
         "coverage": None,
-        "tokens_per_second": round(tokens / seconds, 6) if complete else None,
+        "tokens_per_second": round(tokens / kept_s, 6) if complete else None,
         "rollups": coarse,
+        "lost": [lost.as_json() for lost in totals.losses],
         "notes": [coarse["text"], *notes],
     }
 
@@ -244,10 +246,19 @@ def delays(totals: Totals, flags: Flags) -> Section:
         "queueing": sum(s for limit, s in queued_s.items() if limit != "kv_cache"),
         "host_contention": steps.running_us / 1e6 * (totals.cpu_wait_share or 0),
         "gap": steps.delay_us.get("gap", 0) / 1e6,
+        "stalls": totals.api_delays.added.total_ms / 1000,
     }
     tokens = steps.delaying_tokens_us / max(steps.delay_us.get("prefill", 0), 1)
+    longest_s, suspended = worst.longest_waits_s(totals)
     delayed = DelayTotals(
-        request_s, costs_s, steps.preemptions, queued_s, totals.is_throttled, prefill_tokens=tokens
+        request_s,
+        costs_s,
+        steps.preemptions,
+        queued_s,
+        totals.is_throttled,
+        prefill_tokens=tokens,
+        longest_s=longest_s,
+        suspended=suspended,
     )
     found = [
         replace(finding, evidence=worst.evidence(steps, finding.kind))
@@ -255,4 +266,5 @@ def delays(totals: Totals, flags: Flags) -> Section:
     ]
     known: Row = {kind: round(s, 6) for kind, s in delayed.costs_by_finding().items()}
     known |= {} if host else {"host_contention": None}
+    known |= {} if totals.api_delays.max_late_us else {"stalls": None}
     return Section({"delays": {"request_s": round(request_s, 6), "cost_s": known}}, found)

@@ -90,7 +90,11 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
         )
     said = next((each.visibility for each in recording.launches if each.visibility), None)
     summary = from_rollups(recent, part, recording.flags, said, notes)
-    whole = replace(recording, window=Window(part.period), held=extent(part.rollups))
+    whole = replace(
+        recording, inputs=part.inputs, window=Window(part.period), held=extent(part.rollups)
+    )
+    # Rollups also show the rows that they skip.
+    whole.losses = part.losses
     recording.notes = summary.scope.data["notes"]
     recording.inputs.notes = part.inputs.notes
     recording.selection = part.selection

@@ -1,7 +1,7 @@
 """Some rollups, added up in the ways that the reports need."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import msgspec
@@ -9,9 +9,12 @@ import msgspec
 from vllm_probe.analysis.history.like_shaped import Kind, Shapes
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.history import extent
+from vllm_probe.analysis.read.losses import Lost, kept_seconds
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.summary import gpus
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import (
+    ApiDelays,
     Batches,
     Forwards,
     Gpus,
@@ -56,7 +59,10 @@ class Totals:
     A node's GPUs share their rollups, and `dp_rank` picks one engine's.
     """
 
-    def __init__(self, rollups: list[Rollup], dp_rank: int | None = None) -> None:
+    def __init__(
+        self, rollups: list[Rollup], dp_rank: int | None = None, losses: Sequence[Lost] = ()
+    ) -> None:
+        self.losses = losses
         self._dp_rank = dp_rank
         self.rollups = rollups
         self.period = extent(rollups)
@@ -135,17 +141,45 @@ class Totals:
             merge(by_node[source.run, source.host], total(Gpus, rollups))
         return [gpu for gpu in gpus.health(by_node) if self._dp_rank in (None, gpu["dp_rank"])]
 
+    @cached_property
+    def api_delays(self) -> ApiDelays:
+        return total(ApiDelays, (r for r in self.rollups if r.series == layout.DELIVERIES))
+
+    @cached_property
+    def kept(self) -> tuple["Totals", float]:
+        """For a rate: the rollups of the periods that lost nothing, and their seconds."""
+        lost = [each.period for each in self.losses]
+        counted = [r for r in self.rollups if r.series in (layout.RECORDS, layout.SCHEDULER)]
+        # Its ends are the rows on either side of a gap, which are not lost.
+        lost += [
+            Period(r.first_us, r.last_us)
+            for r in counted
+            if any(each.overlaps(r.first_us + 1, r.last_us - 1) for each in lost)
+        ]
+        middles = ((r, (r.first_us + r.last_us) // 2) for r in counted)
+        whole = [r for r, us in middles if not any(each.overlaps(us, us) for each in lost)]
+        seconds = kept_seconds(self.period, lost) if self.period else 0
+        return Totals(whole, self._dp_rank) if lost else self, seconds
+
     def latency(self) -> Row:
         """As summary/latency.py's `measure_latency`."""
         steps, data = self.steps, dict[str, object]()
-        for key, sketch in (("inter_token", steps.token_gaps), ("first_token", steps.first_tokens)):
-            known = quantiles(sketch) | {"count": sketch.count, "estimated": False}
+        gaps = Sketch()
+        for part in (steps.token_gaps, self.api_delays.added):
+            gaps.merge(part)
+        for key, felt, sketch in (
+            ("inter_token", gaps, steps.token_gaps),
+            ("first_token", steps.first_tokens, steps.first_tokens),
+        ):
+            known = quantiles(felt) | {"count": sketch.count, "estimated": False}
             data[key] = known if sketch.count else None
         rate, runs = None, {source.run for source in self.by_source(layout.SCHEDULER)}
         # The time between two runs is no part of either.
-        if len(runs) == 1 and self.period and steps.token_gaps.count:
-            seconds = (self.period.last_us - self.period.first_us) / 1e6
-            rate = round(self.output_tokens / seconds, 6) if seconds else None
+        if len(runs) == 1 and steps.token_gaps.count:
+            kept, seconds = self.kept
+            rate = (
+                round(kept.output_tokens / seconds, 6) if seconds and kept.output_tokens else None
+            )
         return data | {"output_tokens_per_second": rate}
 
     @property

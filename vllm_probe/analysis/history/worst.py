@@ -19,6 +19,8 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.record import Record
 from vllm_probe.formats.rollup import HostTimes, Source, Steps, Worst
 from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.stalls.slow_rule import slow_from_s
+from vllm_probe.stalls.suspension import SUSPENDED_FROM_S
 
 _SHOWN = 10
 _CAUSES = {"prefill_interference": "prefill", "gap": "gap"}
@@ -116,6 +118,32 @@ def _was_suspended(totals: Totals, source: Source, worst: Worst) -> bool:
         if rollup.first_us <= worst.time_unix_us <= rollup.last_us
         and (rollup.series, rollup.source.run) == (layout.HOST, source.run)
     )
+
+
+def longest_waits_s(totals: Totals) -> tuple[dict[str, float], bool]:
+    """The longest that each cause kept a stream waiting, and whether a process was suspended.
+
+    A freeze is a finding however small its share of a long period.
+    """
+    steps, kinds = totals.steps, {cause: kind for kind, cause in _CAUSES.items()}
+    longest = dict.fromkeys(_CAUSES, 0.0) | {"stalls": totals.api_delays.max_late_us / 1e6}
+    for rollup in (r for own in totals.by_source(layout.SCHEDULER).values() for r in own):
+        own = rollup.read(Steps)
+        for each in own.worst:
+            longest[kinds[each.cause]] = max(longest[kinds[each.cause]], each.excess_ms / 1000)
+        # A rollup keeps no step for a preempted request's wait, or for one in its first steps.
+        gap_s, usual_s = (
+            own.token_gaps.max_ms / 1000,
+            (steps.token_gaps.quantile_ms(0.5) or 0) / 1000,
+        )
+        if gap_s >= slow_from_s(usual_s) and all(each.ms < 900 * gap_s for each in own.worst):
+            kind = "preemption" if steps.preemptions and "kv_cache" in own.queued_us else "gap"
+            longest[kind] = max(longest.get(kind, 0), gap_s - usual_s)
+    hosts = (r.read(HostTimes) for own in totals.by_source(layout.HOST).values() for r in own)
+    suspended = any(times.suspended_us for times in hosts)
+    # A suspension holds up a request that has had no token yet, too. The shortest seen is a freeze.
+    longest["gap"] = max(longest["gap"], SUSPENDED_FROM_S * suspended)
+    return longest, suspended
 
 
 def evidence(steps: Steps, kind: str) -> list[str]:

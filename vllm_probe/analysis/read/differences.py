@@ -11,6 +11,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.reading import read_matching
 from vllm_probe.formats.state import State
+from vllm_probe.redact.redactor import REDACTED
 
 Facts = dict[tuple[str, str], Any]
 
@@ -57,11 +58,12 @@ def gpu_uuids(folders: Sequence[Path]) -> Facts:
 
 
 def differences(base: Facts, new: Facts) -> list[Row]:
-    """The first release saved no driver or GPU, and not knowing one is no change."""
+    """Not knowing a value is no change. It may be redacted, or a driver or GPU not saved."""
     return [
         {"kind": kind, "name": name, "base": base.get((kind, name)), "new": new.get((kind, name))}
         for kind, name in sorted(base | new, key=lambda key: (_KINDS.index(key[0]), key[1]))
         if base.get((kind, name)) != new.get((kind, name))
+        and REDACTED not in (base.get((kind, name)), new.get((kind, name)))
         and ((kind != "gpu" and name != "driver") or ((kind, name) in base.keys() & new.keys()))
     ]
 

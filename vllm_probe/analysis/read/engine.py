@@ -1,4 +1,4 @@
-"""The scheduler's steps, the requests and the host samples of launch folders, as tables.
+"""The scheduler's steps, requests, host samples and late deliveries of folders, as tables.
 
 Each table has the columns of its format, and `steady_us`: the row's `monotonic_us` on the steady
 timeline. `scheduler`, `requests` and `host_samples` hold the rows that overlap the selected period,
@@ -19,6 +19,7 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.formats import layout
+from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.reading import read_matching
 from vllm_probe.formats.request import RequestRow
@@ -47,6 +48,23 @@ class _Series:
 _SCHEDULER = _Series(layout.SCHEDULER, "scheduler", SchedulerStep, "dp_rank", "step", "elapsed_us")
 _REQUESTS = _Series(layout.REQUESTS, "requests", RequestRow, "dp_rank", "id, queued_us", "end_us")
 _HOST = _Series(layout.HOST, "host_samples", HostSample, "host", "pid, role", "period_us")
+_DELIVERIES = _Series(layout.DELIVERIES, "deliveries", Delivery, "dp_rank", "late_us", "late_us")
+
+# The engine stamps its outputs while it handles a step's, so the step is the next to end. Several
+# API servers may each have had some of them. Then the one that was latest speaks for its streams,
+# and `late_ms` is left at 0, as the rows do not say which of them a request used.
+_LATE_STEPS = """
+CREATE TABLE late_steps AS
+WITH steps AS (SELECT *, monotonic_us + elapsed_us AS end_us FROM saved_scheduler)
+SELECT s.run, s.dp_rank, step, end_us, d.time_unix_us, least(outputs, streams) AS late_streams,
+    greatest(0, d.monotonic_us + late_us - end_us) / 1000 AS waited_ms,
+    waited_ms - previous_late_us / 1000 AS added_ms,
+    if(outputs >= streams + len(first_tokens_us), waited_ms, 0) AS late_ms
+FROM saved_deliveries d ASOF JOIN steps s
+    ON d.run = s.run AND d.dp_rank = s.dp_rank AND d.monotonic_us <= end_us
+WHERE end_us - d.monotonic_us <= update_us + 1
+QUALIFY row_number() OVER (PARTITION BY s.run, s.dp_rank, step ORDER BY late_us DESC) = 1
+"""
 
 
 class _Offset(msgspec.Struct):
@@ -65,6 +83,14 @@ def make_requests(recording: Recording) -> None:
 
 def make_host_samples(recording: Recording) -> None:
     _make(recording, _HOST)
+
+
+def make_deliveries(recording: Recording) -> None:
+    """Also make `late_steps`: the scheduler's steps whose tokens waited in the API server."""
+    if not has_table(recording, "late_steps"):
+        make_scheduler(recording)
+        _make(recording, _DELIVERIES)
+        recording.database.run(_LATE_STEPS)
 
 
 def engines(inputs: Inputs) -> list[Engine]:
@@ -103,11 +129,10 @@ def _make(recording: Recording, series: _Series) -> None:
             f"Torn or invalid lines in {series.name} files, skipped: {skipped:,}."
         )
     recording.notes.extend(note for note in damage.notes() if note not in recording.notes)
-    if len(recording.inputs.folders) > 1:
-        # A folder may have been given together with a copy of it.
-        database.run(f"""
-            DELETE FROM {saved} WHERE rowid NOT IN (SELECT min(rowid) FROM {saved}
-                GROUP BY run, {series.clock}, monotonic_us, {series.identity})""")
+    # A folder or a file may have been given together with a copy of it.
+    database.run(f"""
+        DELETE FROM {saved} WHERE rowid NOT IN (SELECT min(rowid) FROM {saved}
+            GROUP BY run, {series.clock}, monotonic_us, {series.identity})""")
     database.create_from(f"{saved}_offsets", _Offset, _offsets(recording, saved, series.clock))
     database.run(f"""
         CREATE VIEW all_{series.table} AS

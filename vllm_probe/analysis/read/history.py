@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_probe.analysis.read.archive_names import with_archive_names
+from vllm_probe.analysis.read.losses import Lost, find_losses
 from vllm_probe.analysis.read.paths import Inputs, launches, read_launch, resolve
 from vllm_probe.analysis.read.rollups import (
     Saved,
@@ -15,7 +16,7 @@ from vllm_probe.analysis.read.rollups import (
     read_saved_rollups,
     rollups_of_log,
 )
-from vllm_probe.analysis.read.selection import Period, Selection, Window, iso_time
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection, iso_time
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
@@ -26,7 +27,6 @@ from vllm_probe.rollups.merging import counted_once
 MAX_RAW_RECORDS = 1_000_000
 # About what a record takes, plain and gzipped.
 _RECORD_BYTES = (700, 90)
-ALL_TIME = Window().unix_us
 _PERIOD_NAMES = {MINUTE_S: "minutes", HOUR_S: "hours", DAY_S: "days"}
 _REASONS = {
     "pruned": "some of the raw records have been pruned",
@@ -107,7 +107,7 @@ class SavedLaunch:
         rollups = [
             rollup
             for folder, saved in self._saved.items()
-            for rollup in completed(inputs, folder, saved, self.notes)
+            for rollup in completed(inputs, folder, saved)
         ]
         if not inputs.left_out:
             self._completed = rollups
@@ -181,6 +181,13 @@ class Part:
             ]
         return within(counted_once(found), self.period)
 
+    @cached_property
+    def losses(self) -> list[Lost]:
+        """For an answer from rollups."""
+        return find_losses(
+            self.inputs.folders, self.period, [] if self.inputs.files else self.rollups
+        )
+
     @property
     def notes(self) -> list[str]:
         return [*self.inputs.notes, *(note for each in self.launches for note in each.notes)]
@@ -228,9 +235,7 @@ class History:
         selection.check()
         if not selection.has_times or not (held := self.held(logged)):
             return ALL_TIME
-        window = selection.window(held, held.last_us, notes)
-        firsts, lasts = zip(window.unix_us, window.steady_us, strict=True)
-        return Period(max(firsts), min(lasts))
+        return selection.window(held, held.last_us, notes).period
 
     def held(self, logged: Period | None = None) -> Period | None:
         """From each server's first launch that has records, to its last."""
@@ -245,14 +250,16 @@ class History:
         return Period(min(periods).first_us, max(period.last_us for period in periods))
 
     def select(self, selection: Selection) -> Part:
-        """With a period, each server's launches in it; otherwise each server's newest."""
+        """With a period, each server's launches in it; otherwise those that `resolve` chose."""
         period, chosen, notes = self.period(selection, []), [], []
         for server in self.servers:
             inside = [e for e in server if e.overlaps(period)] if period != ALL_TIME else []
-            inside = inside if len(server) > 1 and inside else server[-1:]
-            alike = like_the_newest(inside)
+            present = [each for each in server if each.folders[0] in self.inputs.folders]
+            inside = inside if len(server) > 1 and inside else present
+            like = like_the_newest(inside)
+            alike = [each for each in inside if each in like or each in present]
             chosen += alike
-            if alike != server[-1:]:
+            if alike != present:
                 notes.append(_describe_choice(alike, len(inside), server))
         if not notes:
             return Part(self.inputs, self._paths, chosen, selection, period)

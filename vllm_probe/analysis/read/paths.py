@@ -10,9 +10,11 @@ from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.archives import unpack
 from vllm_probe.analysis.read.blocks import first_bytes
 from vllm_probe.analysis.read.errors import STDIN, InputError
+from vllm_probe.analysis.read.selection import dated_us
 from vllm_probe.formats import layout
+from vllm_probe.formats.heartbeat import Heartbeat, is_locked
 from vllm_probe.formats.launch import Launch
-from vllm_probe.formats.reading import UnreadableError, read_saved
+from vllm_probe.formats.reading import UnreadableError, read_matching, read_saved
 
 # How many levels below a directory its pods' directories are looked for.
 _DEPTH, _DEPTH_IN_ARCHIVE = 3, 12
@@ -59,6 +61,31 @@ def group_by_run(folders: Iterable[Path]) -> list[list[Path]]:
     return sorted(by_run.values(), key=lambda group: group[-1].name)
 
 
+def last_beat_us(folders: Iterable[Path]) -> int | None:
+    """When a launch last wrote its heartbeat. Release e09092b wrote none."""
+    beats = (b for f in folders for b in read_matching(Heartbeat, f, layout.HEARTBEAT).values())
+    return max(
+        (beat.time_unix_us for beat in beats if 0 < beat.time_unix_us < 10**17), default=None
+    )
+
+
+def running_beside(found: list[list[Path]]) -> list[list[Path]]:
+    """Of a directory's launches, the older ones that ran on when the newest began, and were not
+    stopped. They are other servers that share the directory."""
+    newest = read_launch(found[-1][0])
+    began_us = dated_us(newest.created_at) if newest else None
+    return [
+        folders
+        for folders in found[:-1]
+        if not any((folder / layout.STOPPING).exists() for folder in folders)
+        # That time is in whole seconds.
+        and (
+            (began_us and (last_beat_us(folders) or 0) > began_us + 10**6)
+            or any(map(is_locked, folders))
+        )
+    ]
+
+
 def _is_launch_folder(directory: Path) -> bool:
     # People rename a folder when they keep it, so its contents count as well as its name.
     patterns = (layout.LAUNCH, layout.BUNDLES, layout.STATES, layout.CHECKS)
@@ -95,7 +122,8 @@ def resolve(
 ) -> Inputs:
     """Sort PATHs into launch folders and files.
 
-    A directory of launches stands for the newest one that `prefer` accepts, or else the newest.
+    A directory of launches stands for the newest one that `prefer` accepts. With no `prefer`, it
+    stands for the newest and those that run beside it.
     """
     inputs = Inputs()
     for path in map(Path, paths):
@@ -130,13 +158,16 @@ def _add_directory(
         inputs.folders.append(directory)
         return
     preferred = next((each for each in reversed(found) if prefer and prefer(each)), None)
+    beside = [] if prefer else running_beside(found)
     chosen = preferred or found[-1]
-    inputs.folders += chosen
+    inputs.folders += [folder for each in beside for folder in each] + chosen
     inputs.directories += [directory] if directory not in inputs.directories else []
     which = "the newest" if chosen is found[-1] else "one"
     among = f"{which} of {len(found)} launches" if len(found) > 1 else "the only launch"
     where = with_archive_names(str(directory))
-    inputs.notes.append(f"Read {', '.join(f.name for f in chosen)}, {among} in {where}.")
+    names = ", ".join(each[0].name for each in beside)
+    too = f" It ran beside {names}, which this covers too." * bool(beside)
+    inputs.notes.append(f"Read {', '.join(f.name for f in chosen)}, {among} in {where}.{too}")
 
 
 def _files_outside(top: Path, directories: list[Path]) -> list[Path]:

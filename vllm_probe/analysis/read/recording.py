@@ -18,8 +18,10 @@ from vllm_probe.analysis.read.blocks import Damage, counting, read_blocks
 from vllm_probe.analysis.read.clocks import Clocks, align_clocks
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.errors import STDIN, InputError, NoRecordsError
+from vllm_probe.analysis.read.failures import Failure, find_failures
 from vllm_probe.analysis.read.identity import drop_copies_and_name_runs
 from vllm_probe.analysis.read.ingest import Ingest
+from vllm_probe.analysis.read.losses import Lost, describe_losses, find_losses, kept_seconds
 from vllm_probe.analysis.read.paths import Inputs, newer_format, read_launch, resolve
 from vllm_probe.analysis.read.records import RecordFinder, torn_lines_if_plain
 from vllm_probe.analysis.read.selection import Period, Selection, Window, iso_time
@@ -76,6 +78,7 @@ class Recording:
     held: Period | None
     clocks: Clocks
     notes: list[str]
+    logged_failures: list[Failure]
 
     @property
     def sampled(self) -> bool:
@@ -87,11 +90,31 @@ class Recording:
         first, *others = [launch.flags for launch in self.launches] or [{}]
         return {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
 
+    @cached_property
+    def losses(self) -> list[Lost]:
+        return find_losses(self.inputs.folders, self.window.period)
+
+    @cached_property
+    def failures(self) -> list[Failure]:
+        return find_failures(self.inputs, self.window.period) or self.logged_failures
+
+    def kept_seconds(self, last_us: int | None, seconds: float | None) -> float | None:
+        """The time to divide by for a rate: of the period that ends then, what was not lost."""
+        if not (self.losses and last_us and seconds):
+            return seconds
+        whole = Period(last_us - round(seconds * 1e6), last_us)
+        return kept_seconds(whole, (lost.period for lost in self.losses))
+
     def series(self, name: str, model: type[Timed]) -> Iterator[Timed]:
         """The whole entries of one of the folders' series that overlap the selected period."""
+        # A file may have been given together with a copy of it.
+        seen: set[int] = set()
         for path in self.inputs.series(name):
             for block in read_blocks(path, Damage()):
                 for line in block.split(b"\n")[:-1]:
+                    if hash(line) in seen:
+                        continue
+                    seen.add(hash(line))
                     try:
                         entry = parse_saved(model, line)
                     except NewerFormatError:
@@ -167,8 +190,16 @@ def load(
     if not (kinds["record"] or kinds["timer"] or may_be_empty or held):
         given = [*inputs.folders, *inputs.files] if isinstance(paths, Inputs) else paths
         names = ", ".join("standard input" if str(p) == STDIN else str(p) for p in given)
+        failures = [each.text for each in find_failures(inputs) or finder.logged.failures]
+        why = describe_losses(find_losses(inputs.folders)) or notes
         raise NoRecordsError(
-            " ".join([f"No records in {names}.", *(notes or [_why_empty(inputs, read_bytes)])])
+            " ".join(
+                [
+                    *failures[:1],
+                    f"No records in {names}.",
+                    *(why or [_why_empty(inputs, read_bytes)]),
+                ]
+            )
         )
     if kinds["timer"] and kinds["record"]:
         notes.append(
@@ -194,7 +225,10 @@ def load(
         raise InputError("These records have no time, so --since and --until cannot apply.")
     _select(database, selection, window)
     if not may_be_empty and not database.rows("SELECT 1 FROM forwards LIMIT 1"):
-        raise InputError(_why_no_match(selection, window, held, extent))
+        lost = describe_losses(find_losses(inputs.folders, window.period))
+        raise InputError(
+            " ".join([_why_no_match(selection, window, held, extent, bool(lost)), *lost])
+        )
     notes += clocks.notes
     if unread := database.row("SELECT count(*) AS n FROM forwards WHERE batch_unread")["n"]:
         notes.append(
@@ -218,6 +252,7 @@ def load(
         held=held,
         clocks=clocks,
         notes=inputs.notes + notes,
+        logged_failures=finder.logged.failures,
     )
 
 
@@ -332,11 +367,13 @@ def _select(database: Database, selection: Selection, window: Window) -> None:
     database.run(_STEPS)
 
 
-def _why_no_match(selection: Selection, window: Window, held: Period | None, extent: Row) -> str:
+def _why_no_match(
+    selection: Selection, window: Window, held: Period | None, extent: Row, lost: bool
+) -> str:
     text = f"No record matches {selection.describe()}."
     if selection.phase is not None or selection.rank is not None:
         phases, ranks = (extent["phases"] or [])[:10], extent["ranks"] or []
         text += f" The records have phases {phases} and ranks {ranks}."
-    elif held and window.unix_us.overlaps(*held):
+    elif held and window.unix_us.overlaps(*held) and not lost:
         text += " No forward ran then; `vllm-probe why --at TIME` shows what was waiting."
     return f"{text} The input runs {held.describe()} (UTC)." if held else text

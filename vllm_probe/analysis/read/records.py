@@ -13,6 +13,7 @@ import msgspec
 
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.errors import STDIN
+from vllm_probe.analysis.read.failures import LoggedFailures
 from vllm_probe.analysis.read.lines import EVENT_TAG, Log, LogLine
 from vllm_probe.analysis.read.log_wrappers import json_value
 
@@ -58,6 +59,7 @@ class RecordFinder:
     logs: list[Path] = field(default_factory=list)
     # Records too damaged to hand on.
     torn: int = 0
+    logged: LoggedFailures = field(default_factory=LoggedFailures)
 
     def read(
         self, path: Path, file: int, folder: str | None, advance: Callable[[int], None]
@@ -131,6 +133,7 @@ class RecordFinder:
             if jsonl:
                 self._emit_whole(block, bare)
                 continue
+            self.logged.add(block)
             found: list[bytes] = []
             in_docker = block.startswith(b'{"log":')
             for line in BytesIO(block):

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from io import BytesIO
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import Inputs, newer_format
 from vllm_probe.analysis.read.records import RecordFinder
-from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats import layout
+from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.reading import UnreadableError, parse_saved
@@ -31,18 +31,19 @@ from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.rollups.forwards import Forward, ForwardRoller, with_facts
 from vllm_probe.rollups.merging import counted_once
 from vllm_probe.rollups.roller import Roller
-from vllm_probe.rollups.samples import GpuRoller, HostRoller
+from vllm_probe.rollups.samples import DeliveryRoller, GpuRoller, HostRoller
 from vllm_probe.rollups.steps import StepRoller
 
 # A process's saved rollups, by the `<host>-<pid>` of its files' names and the series.
 Saved = dict[tuple[str, str], list[Rollup]]
 
 _ROLLERS: dict[str, type[Roller[Any]]] = {
-    kind.series: kind for kind in (ForwardRoller, StepRoller, HostRoller, GpuRoller)
+    kind.series: kind for kind in (ForwardRoller, StepRoller, HostRoller, GpuRoller, DeliveryRoller)
 }
 # Their positions count up by one.
 _NUMBERED = (layout.RECORDS, layout.SCHEDULER)
-_FILE_NUMBER = re.compile(r"\.(\d+)\.jsonl")
+_FILE_NUMBER = re.compile(r"\.(\d{6,9})\b[^.]*\.jsonl")
+_PROCESS = re.compile(r"[\w-]*-\d+")
 _MAX_TIME_US, _MAX_MS = 10**17, 1e12
 _ATTEMPTS = 3
 _LINES_AT_ONCE = 1024
@@ -53,7 +54,11 @@ class _Automatic(Record, forbid_unknown_fields=False, gc=False):
 
 
 _AUTOMATIC, _ANY_RECORD = msgspec.json.Decoder(_Automatic), msgspec.json.Decoder(Record)
-_STEP, _HOST = msgspec.json.Decoder(SchedulerStep), msgspec.json.Decoder(HostSample)
+_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
+    layout.SCHEDULER: msgspec.json.Decoder(SchedulerStep),
+    layout.HOST: msgspec.json.Decoder(HostSample),
+    layout.DELIVERIES: msgspec.json.Decoder(Delivery),
+}
 
 
 def read_saved_rollups(folder: Path, notes: list[str]) -> Saved:
@@ -89,7 +94,7 @@ def _read_files(folder: Path) -> tuple[Saved, list[str]]:
     raise InputError(f"The rollups in {folder} keep changing while they are read. Try again.")
 
 
-def completed(inputs: Inputs, folder: Path, saved: Saved, notes: list[str]) -> list[Rollup]:
+def completed(inputs: Inputs, folder: Path, saved: Saved) -> list[Rollup]:
     """The saved rollups, and those of the raw rows that they leave out."""
     rollups = [rollup for own in saved.values() for rollup in own]
     raw = _raw_files(inputs, folder)
@@ -99,23 +104,8 @@ def completed(inputs: Inputs, folder: Path, saved: Saved, notes: list[str]) -> l
         for number, (after, last) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
             if after == last:
                 continue
-            made = _roll_files(series, process, files, int(after), last, own[:number][-1:])
-            rollups += made
-            if series in _NUMBERED and 0 < number < len(own):
-                _note_missing([own[number - 1], *made, own[number]], notes)
+            rollups += _roll_files(series, process, files, int(after), last, own[:number][-1:])
     return rollups
-
-
-def _note_missing(rollups: list[Rollup], notes: list[str]) -> None:
-    for before, after in pairwise(rollups):
-        if (count := after.after - before.last) > 0:
-            what = "steps of the scheduler"
-            if before.series == layout.RECORDS:
-                what = f"forwards of rank {before.source.tp_rank}"
-            period = Period(before.last_us, after.first_us).describe()
-            notes.append(
-                f"In no rollup or raw record, and so left out: {count:,} {what}, {period}."
-            )
 
 
 def raw_positions(inputs: Inputs, folder: Path) -> dict[tuple[str, str], tuple[int, int]]:
@@ -138,7 +128,9 @@ def raw_positions(inputs: Inputs, folder: Path) -> dict[tuple[str, str], tuple[i
 
 
 def _process(path: Path) -> str:
-    return path.name.partition(".")[0].partition("-")[2]
+    """A copy's name, such as `records-node-7 (1).jsonl`, gives the same."""
+    name = path.name.partition(".")[0].partition("-")[2]
+    return match[0] if (match := _PROCESS.match(name)) else name
 
 
 def _raw_files(inputs: Inputs, folder: Path) -> dict[tuple[str, str], list[Path]]:
@@ -146,8 +138,14 @@ def _raw_files(inputs: Inputs, folder: Path) -> dict[tuple[str, str], list[Path]
     return {
         (process, series): list(paths)
         for series in _ROLLERS
-        for process, paths in groupby(own.series(series), _process)
+        for process, paths in groupby(sorted(own.series(series), key=_written), _process)
     }
+
+
+def _written(path: Path) -> tuple[str, float]:
+    """Sorts files by process, and then in the order written."""
+    number = _FILE_NUMBER.search(path.name)
+    return _process(path), int(number[1]) if number else math.inf
 
 
 def _roll_files(
@@ -183,6 +181,7 @@ class _Rolling:
         self.time_us = 0
         self._series, self._pid, self._after, self._last = series, pid, after, last
         self._kind = _ROLLERS[series]
+        self._reached = after
         self._rollers: dict[object, Roller[Any]] = {}
         self._made: list[Rollup] = []
 
@@ -190,8 +189,11 @@ class _Rolling:
         position, after, last = self._kind.position, self._after, self._last
         rows = defaultdict(list)
         for row in self._rows(lines):
-            if after < position(row) <= last:
-                rows[self._owner(row)].append(row)
+            owner = self._owner(row)
+            # A folder may hold a copy of a file. A log's rows have no such order.
+            if max(after, self._reached if self._pid else after) < position(row) <= last:
+                rows[owner].append(row)
+                self._reached = position(row)
         for owner, own in rows.items():
             if owner not in self._rollers:
                 # Pruning may have taken the rows just above `after`.
@@ -247,7 +249,7 @@ def _parse(series: str, line: bytes) -> Any:
                 return _ANY_RECORD.decode(line)
         if series == layout.GPU:
             return parse_saved(GpuSample, line)
-        return (_STEP if series == layout.SCHEDULER else _HOST).decode(line)
+        return _DECODERS[series].decode(line)
     except (msgspec.DecodeError, ValueError, RecursionError, UnreadableError):
         return None
 

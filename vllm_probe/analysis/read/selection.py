@@ -33,12 +33,21 @@ class Period(NamedTuple):
         return f"from {iso_time(self.first_us)} to {iso_time(self.last_us)}"
 
 
+ALL_TIME = Period(0, _LAST_US)
+
+
 @dataclass(frozen=True)
 class Window:
     """What is selected on each of the two clocks. By default, everything."""
 
-    unix_us: Period = Period(0, _LAST_US)  # noqa: RUF009
+    unix_us: Period = ALL_TIME
     steady_us: Period = Period(-(2**62), 2**62)  # noqa: RUF009
+
+    @property
+    def period(self) -> Period:
+        """What both clocks select, for things that have only a time of day."""
+        firsts, lasts = zip(self.unix_us, self.steady_us, strict=True)
+        return Period(max(firsts), min(lasts))
 
     def overlaps(self, unix_us: int, steady_us: int, length_us: int = 0) -> bool:
         """Whether any part of something that began at this time is selected."""

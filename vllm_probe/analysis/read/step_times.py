@@ -22,7 +22,7 @@ worker's wait for a CPU. Only a step that is slow by stalls/slow_rule.py, or tha
 suspended in, has a `stall_ms`.
 """
 
-from vllm_probe.analysis.read.engine import has_table, make_host_samples
+from vllm_probe.analysis.read.engine import has_table, make_deliveries, make_host_samples
 from vllm_probe.analysis.read.engine_steps import make_engine_steps
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.slow_forwards import SlowForward, slow_forwards
@@ -208,11 +208,12 @@ FROM parts
 
 
 def make_step_times(recording: Recording) -> None:
-    """Make `step_times`, and with it `scheduler` and `host_samples`. A second call does nothing."""
+    """Make `step_times`, and the tables of engine.py but `requests`. A second call does nothing."""
     if has_table(recording, "all_step_times"):
         return
     make_engine_steps(recording)
     make_host_samples(recording)
+    make_deliveries(recording)
     slow = [SlowForward.of(stall) for stall in slow_forwards(recording.stalls)]
     recording.database.create_from("slow_forwards", SlowForward, slow)
     length_us = "(end_us - start_us)"

@@ -7,6 +7,7 @@ from vllm_probe.analysis.summary.scope import describe_scope
 from vllm_probe.analysis.wording import LATENCY_NAMES, milliseconds, setting_value
 from vllm_probe.formats.record import is_per_layer
 
+_MOST_LISTED = 3
 _PARTS = {
     "same_shape": "same-shape time",
     "batch_mix": "batch mix",
@@ -17,6 +18,7 @@ _PARTS = {
 
 
 def show(result: Row) -> None:
+    _show_failures_and_losses(result)
     _show_latency(result["base"], result["new"])
     if not result["new"]["rollups"]:
         _show_interval(result["interval"])
@@ -75,6 +77,24 @@ def show(result: Row) -> None:
             terminal.line(f"{side.title()}: {text}")
     for note in result["notes"]:
         terminal.line(note)
+
+
+def _show_failures_and_losses(result: Row) -> None:
+    lines = [
+        (f"{side.title()} run: {text}", style)
+        for key, style in (("failures", "bold red"), ("lost", "bold"))
+        for side in ("new", "base")
+        for text in [each["text"] for each in result[side][key][:_MOST_LISTED]]
+    ]
+    lines += [
+        (f"{side.title()} run: {text}", "bold")
+        for side in ("new", "base")
+        for text in result[side]["not_recorded"]
+    ]
+    for text, style in lines:
+        terminal.paragraph(text, style)
+    if lines:
+        terminal.say()
 
 
 def _show_latency(base: Row, new: Row) -> None:

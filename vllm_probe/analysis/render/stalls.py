@@ -14,8 +14,11 @@ def cells(place: Place) -> tuple[object, ...]:
 
 
 def show(stalls: Stalls) -> None:
+    for text in stalls.missing:
+        terminal.paragraph(text, "bold red")
     if not stalls.places:
-        terminal.say(f"No stall of {stalls.threshold_s:g} s or more.")
+        shows = " shows in what was saved" * bool(stalls.missing)
+        terminal.say(f"No stall of {stalls.threshold_s:g} s or more{shows}.")
         return
     terminal.table(
         f"Stalls of {stalls.threshold_s:g} s or more",
@@ -36,5 +39,5 @@ def show(stalls: Stalls) -> None:
         offending = [place for place in stalls.places if place.offending]
         for place in offending:
             terminal.line(f"FAIL {place.coroutine} at {place.where}: {place.reason}.", "red")
-        if not offending:
+        if not (offending or stalls.missing):
             terminal.say("The allowlist covers every stall.")

@@ -32,12 +32,12 @@ from vllm_probe.analysis.summary import (
 from vllm_probe.analysis.summary.section import Finding, Section
 
 # A server that is dead or stuck comes before whatever made it slow.
-FAILURES = ("stuck", "crash")
+FAILURES = ("crash", "stuck", "restarted")
 _FIRST = (*FAILURES, "not_recording", "unlike_runs")
 # The order of problems whose cost is not known, and then of plain facts. Other kinds come last.
 _ORDER = (
-    "all_reduce", "late_rank", "gpu", "trend", "bound", "slow_forward", "stalls", "padding",
-    "time", "regions", "near_limit", "visibility",
+    "lost_data", "all_reduce", "late_rank", "gpu", "trend", "bound", "slow_forward", "stalls",
+    "padding", "time", "regions", "near_limit", "visibility",
 )  # fmt: skip
 _UNSEEN = {
     "queueing": "the queue",
@@ -79,7 +79,12 @@ class Summary:
 
     @property
     def findings(self) -> list[Finding]:
-        found = (finding for section in vars(self).values() for finding in section.findings)
+        found = [finding for section in vars(self).values() for finding in section.findings]
+        # The tokens' waits give the API server's cost, and the holds of its loop give the reason.
+        if len(both := [each for each in found if each.kind == "stalls" and each.problem]) == 2:
+            waits, holds = both
+            found = [each for each in found if each not in both]
+            found.append(replace(waits, text=f"{holds.text} {waits.text}", advice=holds.advice))
         return sorted(found, key=urgency)
 
     @property
@@ -88,16 +93,28 @@ class Summary:
 
     @property
     def healthy(self) -> bool | None:
-        """None if no problem shows, but the input lacks the steps that could show one."""
+        """None if no problem shows, but the input lacks something that could show one."""
         if self.problems:
             return False
-        whole = self.delays.data["delays"] and not self.scope.data["sampled"]
-        return True if whole else None
+        scope = self.scope.data
+        partial = scope["sampled"] or scope["lost"] or self.incidents.data["unknown_after"]
+        return True if self.delays.data["delays"] and not partial else None
 
     @property
     def verdict(self) -> str:
+        lost = self.scope.data["lost"]
         if problems := self.problems:
-            return HEADLINES.get(problems[0].kind, problems[0].text)
+            headline = HEADLINES.get(problems[0].kind, problems[0].text)
+            return headline + " Some data was lost, too." * bool(lost)
+        if lost:
+            return (
+                "Data was lost, so this cannot say that all was well. No problem shows in the rest."
+            )
+        if (last := self.incidents.data["unknown_after"]) and not self.scope.data["sampled"]:
+            return (
+                f"No problem shows up to {last}, where this input ends with no mark of a stop. "
+                "If that server has gone, it was killed."
+            )
         if not self.healthy:
             lacks = "has only some" if self.scope.data["sampled"] else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
@@ -106,6 +123,12 @@ class Summary:
             names = " or ".join(filter(None, (", ".join(unseen[:-1]), unseen[-1])))
             return f"Healthy, as far as this input shows. It has no record of {names}."
         return "Healthy: nothing held tokens up for long."
+
+    @property
+    def own_verdict(self) -> str:
+        """The verdict, leaving out the deaths of earlier launches."""
+        own = [each for each in self.incidents.findings if each.kind != "restarted"]
+        return replace(self, incidents=replace(self.incidents, findings=own)).verdict
 
     def as_json(self) -> Row:
         found = [asdict(finding) for finding in self.findings]

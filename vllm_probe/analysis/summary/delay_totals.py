@@ -1,10 +1,10 @@
 """Findings from running totals of delays, as the metrics and the rollups keep them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from vllm_probe.analysis import advice
 from vllm_probe.analysis.summary.section import Finding
-from vllm_probe.analysis.wording import QUEUE_LIMITS, counted
+from vllm_probe.analysis.wording import QUEUE_LIMITS, counted, duration
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class DelayTotals:
     kv_usage: float | None = None
     # The usual size of a prefill that held others up.
     prefill_tokens: float | None = None
+    # By kind, the longest that it kept a stream from its next token.
+    longest_s: dict[str, float] = field(default_factory=dict)
+    # Whether a process was seen not to run.
+    suspended: bool = False
 
     def costs_by_finding(self) -> dict[str, float]:
         """As with raw rows, a wait for the KV cache is preemption only if there was any."""
@@ -34,9 +38,12 @@ class DelayTotals:
         """The most costly first."""
         found = []
         for kind, cost_s in sorted(self.costs_by_finding().items(), key=lambda pair: -pair[1]):
-            if self.request_s and advice.is_finding(kind, cost_s, self.request_s):
+            longest_s = self.longest_s.get(kind, 0)
+            if self.request_s and advice.is_finding(kind, cost_s, self.request_s, longest_s):
                 finding, share = self._describe(kind, flags), min(1, cost_s / self.request_s)
                 text = f"{finding.text} That cost about {share:.0%} of their time."
+                if longest_s >= advice.FREEZE_S:
+                    text += f" The longest wait was at least {duration(1000 * longest_s)}."
                 found.append(replace(finding, text=text, cost_s=cost_s))
         return found
 
@@ -55,6 +62,9 @@ class DelayTotals:
         elif kind == "host_contention":
             text = "Requests slowed while the worker waited for a CPU."
             change = advice.host_contention(self.throttled)
+        elif kind == "stalls":
+            text = "Tokens that the engine had ready waited in the API server."
+            change = advice.api_server()
         else:
-            text, change = "Requests got no token during a pause.", advice.gap()
+            text, change = "Requests got no token during a pause.", advice.gap(self.suspended)
         return Finding(kind, text, advice=change)

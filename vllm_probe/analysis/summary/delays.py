@@ -19,6 +19,7 @@ from vllm_probe.analysis.wording import (
     duration,
     time_of_day,
 )
+from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
 
 # Every request needs a prefill, so one counts only if it made its step slow. A wait for the KV
 # cache is put down to preemption if there was any.
@@ -58,6 +59,12 @@ SELECT list_max(resumed_gaps_us) / 1000 AS ms,
     time_unix_us + elapsed_us - list_max(resumed_gaps_us) AS unix_us
 FROM scheduler WHERE len(resumed_gaps_us) > 0 ORDER BY ms DESC, unix_us LIMIT 1
 """
+_API_SERVER = f"""
+SELECT sum(outputs * (late_us - previous_late_us))
+        FILTER (late_us - previous_late_us >= {API_DELAY_FROM_US}) / 1e6 AS stalls,
+    max(late_us) / 1000 AS longest_late_ms, arg_max(time_unix_us, late_us) AS late_unix_us
+FROM deliveries
+"""
 _SHOWN = 3
 
 
@@ -84,6 +91,7 @@ def section(recording: Recording) -> Section:
     if not (request_s := totals["request_s"]):
         return Section({"delays": None})
     frozen = database.rows(_FROZEN)
+    totals |= database.row(_API_SERVER)
     run = _Run(recording, totals | {"frozen": frozen})
     causes: dict[str, tuple[Callable[[_Run], Finding], float]] = {
         "prefill_interference": (_prefill_interference, totals["longest_held_ms"]),
@@ -91,6 +99,7 @@ def section(recording: Recording) -> Section:
         "queueing": (_queueing, 0),
         "host_contention": (_host_contention, 0),
         "gap": (_gap, totals["longest_pause_ms"]),
+        "stalls": (_api_server, totals["longest_late_ms"]),
     }
     found = []
     for kind, (describe, longest_ms) in causes.items():
@@ -108,10 +117,11 @@ def section(recording: Recording) -> Section:
 def _known_causes(recording: Recording) -> set[str]:
     """The causes that this input could show."""
     has = recording.database.row("""
-        SELECT EXISTS (FROM scheduler) AS scheduler,
+        SELECT EXISTS (FROM scheduler) AS scheduler, EXISTS (FROM all_deliveries) AS deliveries,
             EXISTS (FROM all_host_samples WHERE cpu_wait_us IS NOT NULL) AS cpu_waits""")
     known = {"prefill_interference", "gap"}
     known |= {"preemption", "queueing"} if has["scheduler"] else set()
+    known |= {"stalls"} if has["deliveries"] else set()
     return known | ({"host_contention"} if has["cpu_waits"] else set())
 
 
@@ -205,6 +215,13 @@ def _gap(run: _Run) -> Finding:
         text += f" In all, there were {run.totals['pauses']:,} pauses."
     evidence = [f"{time_of_day(step['unix_us'])}: {pause(step)}." for step in steps]
     return Finding("gap", text, evidence=evidence, advice=advice.gap(_suspended(steps[0])))
+
+
+def _api_server(run: _Run) -> Finding:
+    longest = duration(run.totals["longest_late_ms"])
+    text = f"Tokens that the engine had ready waited in the API server, for up to {longest}."
+    evidence = [f"{time_of_day(run.totals['late_unix_us'])}: the longest wait began."]
+    return Finding("stalls", text, evidence=evidence, advice=advice.api_server())
 
 
 def _suspended(step: Row) -> bool:

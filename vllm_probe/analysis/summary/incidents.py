@@ -1,24 +1,29 @@
-"""A standstill, event-loop holds, crash bundles, and what was not recorded, in brief."""
+"""A death, a standstill, event-loop holds, and what was lost or not recorded, in brief."""
 
 from dataclasses import replace
 
 from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
+from vllm_probe.analysis.read.failures import Failure, unknown_after_us
+from vllm_probe.analysis.read.losses import describe_losses
 from vllm_probe.analysis.read.recording import Recording
+from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.read.standstill import Standstill, find_standstill
 from vllm_probe.analysis.summary.section import Finding, Section
 from vllm_probe.analysis.wording import counted, duration, time_of_day
 from vllm_probe.formats import layout
 from vllm_probe.formats.stall import Stall
+from vllm_probe.stalls.pause import SUSPENDED_SERVER
 
 
 def section(recording: Recording) -> Section:
     holds = [stall for stall in recording.stalls if stall.kind == "event_loop"]
     bundles = sum(len(list(folder.glob(layout.BUNDLES))) for folder in recording.inputs.folders)
     found, totals = _stuck(recording), None
-    if bundles:
-        text = f"The server failed or hung: it left {counted(bundles, 'crash bundle')}."
-        found.append(Finding("crash", text, advice="Run `vllm-probe explain` for the cause."))
+    found += map(failure_finding, recording.failures)
+    found += [
+        Finding("lost_data", text, problem=False) for text in describe_losses(recording.losses)
+    ]
     found += [
         Finding("not_recording", spot.text, problem=spot.no_records)
         for spot in find_blind_spots(recording.inputs.folders)
@@ -32,7 +37,21 @@ def section(recording: Recording) -> Section:
             "where": longest.where,
         }
         found.append(_held_loop(recording, holds, longest))
-    return Section({"event_loop_stalls": totals, "crash_bundles": bundles}, found)
+    data = {
+        "event_loop_stalls": totals,
+        "crash_bundles": bundles,
+        "failures": [failure.as_json() for failure in recording.failures],
+        "unknown_after": iso_time(
+            unknown_after_us(recording.inputs.folders, recording.window.period)
+        ),
+    }
+    return Section(data, found)
+
+
+def failure_finding(failure: Failure) -> Finding:
+    return Finding(
+        "restarted" if failure.restarted else "crash", failure.text, advice=failure.advice
+    )
 
 
 def _stuck(recording: Recording) -> list[Finding]:
@@ -53,12 +72,15 @@ def _held_loop(recording: Recording, holds: list[Stall], longest: Stall) -> Find
         f"The API server's event loop was held {counted(len(holds), 'time')}, for at most "
         f"{duration(1000 * longest.seconds)} (at {longest.where})."
     )
+    if suspended := longest.coroutine == SUSPENDED_SERVER:
+        text = f"The API server was suspended for {duration(1000 * longest.seconds)}."
+        text += f" In all, it was held up {len(holds):,} times." * (len(holds) > 1)
     period_s = (recording.held.last_us - recording.held.first_us) / 1e6 if recording.held else 0
     if not advice.is_finding("stalls", sum(s.seconds for s in holds), period_s, longest.seconds):
         return Finding("stalls", text, problem=False)
     return Finding(
         "stalls",
-        f"{text} No token leaves the server meanwhile, and the latency here does not include that.",
+        f"{text} No token leaves the server meanwhile.",
         evidence=[f"{time_of_day(longest.time_unix_us)}: the longest began."],
-        advice="Run `vllm-probe stalls` for the stacks, and move that work to a thread.",
+        advice=advice.api_server(suspended),
     )

@@ -1,9 +1,11 @@
 """Latency as users felt it: the time between a request's tokens, and the wait for its first.
 
-The quantiles are those of `vllm bench serve`: over every gap of every stream, interpolated.
+The quantiles are those of `vllm bench serve`: over every gap of every stream, interpolated. They
+include the time for which tokens waited in the API server.
 """
 
 from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.section import Section, Table
@@ -21,6 +23,9 @@ _QUANTILE = """min(ms) FILTER (upto > floor({q} * (total - 1))) * (1 - {q} * (ma
     + min(ms) FILTER (upto > ceil({q} * (total - 1))) * ({q} * (max(total) - 1) % 1)"""
 
 
+_LATE = "JOIN late_steps USING (run, dp_rank, step)"
+
+
 def section(recording: Recording) -> Section:
     return describe(measure_latency(recording))
 
@@ -36,10 +41,12 @@ def measure_latency(recording: Recording) -> Row:
     """
     make_step_times(recording)
     database = recording.database
-    steps = database.row("""
+    is_kept = is_kept_sql("end_unix_us", recording.losses)
+    steps = database.row(f"""
         SELECT coalesce(bool_or(NOT from_scheduler), false) AS estimated,
             bool_and(streams IS NOT NULL) AS all_read,
-            sum(streams + coalesce(resumed, 0)) AS tokens,
+            sum(streams + coalesce(resumed, 0)) FILTER ({is_kept}) AS tokens,
+            arg_max(end_unix_us, end_us) AS last_us,
             count(DISTINCT run) AS runs, (max(end_us) - min(start_us)) / 1e6 AS seconds
         FROM step_times""")
     estimated = steps["estimated"]
@@ -48,19 +55,23 @@ def measure_latency(recording: Recording) -> Row:
         return dict.fromkeys(("inter_token", "first_token", "output_tokens_per_second"))
     between = _quantiles(
         database,
-        """SELECT token_gap_ms AS ms, streams AS n FROM step_times
+        f"""SELECT token_gap_ms AS ms, streams - coalesce(late_streams, 0) AS n
+        FROM step_times LEFT {_LATE}
+        UNION ALL SELECT greatest(0, token_gap_ms + added_ms), late_streams FROM step_times {_LATE}
         UNION ALL SELECT unnest(resumed_gaps_us) / 1000, 1 FROM scheduler""",
     )
     first = _quantiles(
-        database, "SELECT unnest(first_tokens_us) / 1000 AS ms, 1 AS n FROM scheduler"
+        database,
+        f"""SELECT unnest(first_tokens_us) / 1000 + coalesce(late_ms, 0) AS ms, 1 AS n
+        FROM scheduler LEFT {_LATE}""",
     )
-    rate = None
+    rate, seconds = None, recording.kept_seconds(steps["last_us"], steps["seconds"])
     # The time between two runs is no part of either.
-    if steps["all_read"] and steps["runs"] == 1 and steps["seconds"] and between:
-        more = database.row(
-            "SELECT sum(len(first_tokens_us) + accepted_drafts) AS n FROM scheduler"
-        )
-        rate = round((steps["tokens"] + (more["n"] or 0)) / steps["seconds"], 6)
+    if steps["all_read"] and steps["runs"] == 1 and seconds and steps["tokens"] and between:
+        more = database.row(f"""
+            SELECT sum(len(first_tokens_us) + accepted_drafts) AS n FROM scheduler
+            WHERE {is_kept_sql("time_unix_us + elapsed_us", recording.losses)}""")
+        rate = round((steps["tokens"] + (more["n"] or 0)) / seconds, 6)
     return {
         "inter_token": between and between | {"estimated": estimated},
         "first_token": first and first | {"estimated": False},

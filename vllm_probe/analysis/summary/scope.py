@@ -1,6 +1,7 @@
 """How much was read, and the period that it covers."""
 
 from vllm_probe.analysis.read.database import Row
+from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.summary.section import Section
@@ -24,18 +25,20 @@ def measure_scope(recording: Recording) -> Row:
             max(steady_us + length_us) - min(steady_us) AS period_us
         FROM (SELECT *, (1000 * step_ms(coalesce(forward_ms, 0), sample_gap_ms))::BIGINT
             AS length_us FROM timeline)""")
-    work = recording.database.row("""
+    is_kept = is_kept_sql("time_unix_us", recording.losses)
+    work = recording.database.row(f"""
         SELECT count(DISTINCT run) AS runs, bool_or(batch_unread) AS incomplete,
-            sum(tokens) FILTER (counted AND is_serving(phase) AND time_unix_us IS NOT NULL)
-                AS tokens
+            sum(tokens) FILTER (counted AND is_serving(phase) AND time_unix_us IS NOT NULL
+                AND {is_kept}) AS tokens
         FROM steps""")
     period, rate = None, None
     if counts["first_us"] is not None:
         seconds = counts["period_us"] / 1e6
         start, end = iso_time(counts["first_us"]), iso_time(counts["last_us"])
         period = {"start": start, "end": end, "seconds": seconds}
-        if seconds and work["tokens"] and not recording.sampled and not work["incomplete"]:
-            rate = round(work["tokens"] / seconds, 6)
+        kept_s = recording.kept_seconds(counts["last_us"], seconds)
+        if kept_s and work["tokens"] and not recording.sampled and not work["incomplete"]:
+            rate = round(work["tokens"] / kept_s, 6)
     return {
         "records": counts["records"],
         "skipped": recording.skipped,
@@ -47,6 +50,7 @@ def measure_scope(recording: Recording) -> Row:
         "coverage": recording.coverage,
         "tokens_per_second": rate,
         "rollups": None,
+        "lost": [lost.as_json() for lost in recording.losses],
         "notes": recording.notes,
     }
 

@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_probe.analysis.advice import Flags
+from vllm_probe.analysis.read.failures import Failure
 from vllm_probe.analysis.read.standstill import Standstill
-from vllm_probe.analysis.summary.incidents import stuck_finding
+from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
 from vllm_probe.analysis.summary.section import Finding
 from vllm_probe.analysis.top import findings
-from vllm_probe.analysis.top.counts import Counts, parse
+from vllm_probe.analysis.top.counts import Counts, dropped, parse
 from vllm_probe.analysis.top.history import History, Period
 from vllm_probe.analysis.top.scrape import Endpoint, ScrapeError
 
 WINDOW_S = 30
 _MAX_READERS = 32
+_API_SERVER = -1
 
 
 class Snapshot(NamedTuple):
@@ -28,6 +30,7 @@ class Snapshot(NamedTuple):
     flags: Flags = {}  # noqa: RUF012
     standstill: Standstill | None = None
     running: bool = True
+    failures: Sequence[Failure] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Server:
             return self._unread(str(error))
         except (ValueError, KeyError):
             return self._unread("its reply is not Prometheus's text format")
-        if not (metrics.has_probe or metrics.has_vllm):
+        if not (metrics.has_probe or metrics.has_vllm or snapshot.failures):
             return self._unread("it has no metrics of vLLM or of the probe")
         if metrics.process_start != self._process_start:
             self._process_start = metrics.process_start
@@ -83,11 +86,18 @@ class Server:
         unranked = shown.pop(None, Counts())
         shown = shown or {None: unranked}
         engines: list[Engine] = []
+        # What has no rank is the API server's, and concerns every engine.
+        own = self._histories[_API_SERVER].add(snapshot.time_s, unranked)
+        api_server = own.counts if own and snapshot.running else unranked
         for rank in sorted(shown, key=lambda rank: rank or 0):
             period = self._histories[rank].add(snapshot.time_s, shown[rank])
             if period is None or not snapshot.running:
                 period = Period(shown[rank])
-            found = findings.judge(period.counts, {**metrics.cache_flags, **snapshot.flags})
+            flags = {**metrics.cache_flags, **snapshot.flags}
+            found = findings.judge(period.counts, api_server, flags)
+            if snapshot.failures:
+                others = [finding for finding in found if finding.kind != "crash"]
+                found = [*map(failure_finding, snapshot.failures[: not engines]), *others]
             if snapshot.standstill and snapshot.running and not engines:
                 others = [finding for finding in found if finding.kind != "stuck"]
                 found = [stuck_finding(snapshot.standstill), *others]
@@ -98,6 +108,8 @@ class Server:
                 note = "runs without the probe, so causes cannot be seen; set BI100_PROFILE=1"
             elif unranked.by_label("not_recording") or period.counts.by_label("not_recording"):
                 note = "is not recording everything; its log and `vllm-probe summary` say why"
+            elif any(dropped(counts) for counts in (period.counts, api_server)):
+                note = "has lost data, and `vllm-probe summary` says for which period"
             elif period.counts.value("request_seconds_total") is None:
                 note = "has no scheduler metrics, so causes cannot be seen"
             name = f"{self.name} DP{rank}" if len(shown) > 1 else self.name

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_probe.formats import layout
+
 _PROBE = "vllm_probe_"
 # Each metric, with the label that tells its rows apart. vLLM's own stand in for missing ones.
 _TOTALS = {
@@ -24,6 +26,9 @@ _TOTALS = {
     "cpu_wait_seconds_total": "role",
     "cpu_throttled_seconds_total": "role",
     "crashes_total": "kind",
+    "dropped_total": "what",
+    "stall_seconds_total": "kind",
+    "stalls_total": "kind",
     "vllm:generation_tokens_total": "",
     "vllm:num_preemptions_total": "",
 }
@@ -82,6 +87,12 @@ class Counts:
     def was_reset_since(self, earlier: "Counts") -> bool:
         return any(self.totals.get(key, 0) < value for key, value in earlier.totals.items())
 
+    def largest(self, histogram: str) -> float:
+        """The highest edge that some value was above."""
+        buckets = self.by_label(f"{histogram}_bucket")
+        count = max(buckets.values(), default=0)
+        return max((float(le) for le, below in buckets.items() if below < count), default=0)
+
     def quantile(self, histogram: str, share: float) -> float | None:
         """As Prometheus estimates it, but infinite if it is past the last edge."""
         buckets = sorted((float(le), n) for le, n in self.by_label(f"{histogram}_bucket").items())
@@ -93,6 +104,11 @@ class Counts:
                 return low_edge + (edge - low_edge) * (rank - low_count) / (count - low_count)
             low_edge, low_count = edge, count
         return None
+
+
+def dropped(counts: Counts) -> bool:
+    """Whether rows were lost that reports are made from."""
+    return any(counts.value("dropped_total", series) for series in layout.SERIES)
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,20 @@ from collections import defaultdict
 from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.errors import InputError, NotHeldError
+from vllm_probe.analysis.read.failures import find_failures
+from vllm_probe.analysis.read.losses import describe_losses, find_losses
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Recording, load
 from vllm_probe.analysis.read.selection import Period, iso_time
 from vllm_probe.analysis.read.step_times import make_step_times
-from vllm_probe.analysis.why.causes import describe_step, explain_part
+from vllm_probe.analysis.why.causes import describe_step, explain_part, explain_wait_in_api_server
 from vllm_probe.analysis.why.parts import Steps, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
 from vllm_probe.analysis.wording import duration, time_of_day
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.stall import Stall
+from vllm_probe.stalls.pause import SUSPENDED_SERVER
 
 _MAX_REQUESTS = 500
 _SHOWN = 3
@@ -35,6 +39,7 @@ _STEPS_AT = f"""
 SELECT {_STEP} FROM all_step_times s WHERE end_unix_us >= $first AND unix_us <= $last
 ORDER BY interval_ms DESC, end_us LIMIT {_SHOWN}
 """
+_LATE_STEPS = "FROM late_steps WHERE late_ms > 0 AND end_us BETWEEN $first AND $last"
 _PAUSES = {"event_loop": "the API server's event loop was held", "gc": "garbage collection ran"}
 
 
@@ -60,9 +65,17 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Row:
     for step in recording.database.stream(_STEPS, first=steady.first_us, last=steady.last_us):
         by_engine[step["run"], step["dp_rank"]].append(step)
     steps = defaultdict(lambda: Steps([]), {key: Steps(own) for key, own in by_engine.items()})
-    requests = [_request(row, steps[row.run, row.dp_rank], recording) for row in rows]
+    late = recording.database.rows(_LATE_STEPS, first=steady.first_us, last=steady.last_us)
+    requests = [_request(row, steps[row.run, row.dp_rank], late, recording) for row in rows]
+    requests.sort(key=lambda request: -request["total_ms"])
+    lost = describe_losses(find_losses(inputs.folders, period))
+    failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
     moment = found.moment and _moment(recording, found.moment)
-    return {"requests": requests, "moment": moment, "notes": notes + recording.notes}
+    return {
+        "requests": requests,
+        "moment": moment,
+        "notes": failures + lost + notes + recording.notes,
+    }
 
 
 def _hull(periods: list[Period]) -> Period:
@@ -85,27 +98,51 @@ def _check_held(found: Found, rows: list[RequestRow], notes: list[str]) -> None:
         notes.append(f"Some steps have been pruned, and their time counts as other waits. {left}")
 
 
-def _request(row: RequestRow, steps: Steps, recording: Recording) -> Row:
-    parts = divide(row, steps)
+def _request(row: RequestRow, steps: Steps, late_steps: list[Row], recording: Recording) -> Row:
+    """The engine's times, with the waits of its first and last tokens in the API server added."""
+    end_us, first_us = (
+        row.monotonic_us + row.end_us,
+        row.monotonic_us + (row.first_token_us or row.end_us),
+    )
+    late = [
+        step
+        for step in late_steps
+        if (step["run"], step["dp_rank"]) == (row.run, row.dp_rank)
+        and first_us <= step["end_us"] <= end_us
+    ]
+    first_ms, last_ms = (
+        next((step["late_ms"] for step in late if step["end_us"] == at_us), 0)
+        for at_us in (first_us, end_us)
+    )
+    longest = max(late, key=lambda step: step["late_ms"], default=None)
+    total_ms, parts = round(row.end_us / 1000 + last_ms, 3), divide(row, steps)
+    parts["other"] = round(parts["other"] + last_ms, 3)
     largest, delay = (max(names, key=lambda name: parts[name]) for names in (parts, _DELAYS))
-    main = delay if parts[delay] >= max(_MAIN_MS, _MAIN_SHARE * row.end_us / 1000) else largest
+    delay = "other" if last_ms > parts[delay] else delay
+    main = delay if parts[delay] >= max(_MAIN_MS, _MAIN_SHARE * total_ms) else largest
     explained = dict.fromkeys([main, largest, *[delay] * (parts[delay] >= 1000 * advice.FREEZE_S)])
+    causes = {name: explain_part(name, row, steps, recording.flags) for name in explained}
+    life = Period(row.time_unix_us, row.time_unix_us + round(1000 * total_ms))
+    if longest and longest["late_ms"] >= (
+        _MAIN_MS if "other" in causes else 1000 * advice.FREEZE_S
+    ):
+        causes["other"] = explain_wait_in_api_server(longest, _during(recording.stalls, life))
     return {
         "run": row.run,
         "dp_rank": row.dp_rank,
         "arrived": iso_time(row.time_unix_us),
-        "total_ms": row.end_us / 1000,
-        "first_token_ms": None if row.first_token_us is None else row.first_token_us / 1000,
+        "total_ms": total_ms,
+        "first_token_ms": None
+        if row.first_token_us is None
+        else round(row.first_token_us / 1000 + first_ms, 3),
         "prompt_tokens": row.prompt_tokens,
         "output_tokens": row.output_tokens,
         "finish": row.finish,
         "preemptions": row.preemptions,
         "parts_ms": parts,
         "main_cause": main,
-        "causes": [explain_part(name, row, steps, recording.flags) for name in explained],
-        "pauses": _pauses(
-            recording.stalls, Period(row.time_unix_us, row.time_unix_us + row.end_us)
-        ),
+        "causes": list(causes.values()),
+        "pauses": _pauses(recording.stalls, life),
     }
 
 
@@ -119,16 +156,23 @@ def _moment(recording: Recording, moment: Period) -> Row:
     }
 
 
-def _pauses(stalls: list[Stall], period: Period) -> list[str]:
-    """The longest event-loop holds and collections in a period. Slow forwards are in the steps."""
+def _during(stalls: list[Stall], period: Period) -> list[Stall]:
+    """A period's event-loop holds and collections, longest first. The steps show slow forwards."""
     during = [
         stall
         for stall in stalls
         if stall.kind in _PAUSES
         and period.overlaps(stall.time_unix_us, stall.time_unix_us + round(1e6 * stall.seconds))
     ]
-    return [
-        f"{time_of_day(stall.time_unix_us)}: {_PAUSES[stall.kind]} for "
-        f"{duration(1000 * stall.seconds)} ({stall.where})."
-        for stall in sorted(during, key=lambda stall: -stall.seconds)[:_SHOWN]
-    ]
+    return sorted(during, key=lambda stall: -stall.seconds)
+
+
+def _pauses(stalls: list[Stall], period: Period) -> list[str]:
+    return [_describe_pause(stall) for stall in _during(stalls, period)[:_SHOWN]]
+
+
+def _describe_pause(stall: Stall) -> str:
+    when, length = time_of_day(stall.time_unix_us), duration(1000 * stall.seconds)
+    if stall.coroutine == SUSPENDED_SERVER:
+        return f"{when}: the API server was suspended for {length}."
+    return f"{when}: {_PAUSES[stall.kind]} for {length} ({stall.where})."

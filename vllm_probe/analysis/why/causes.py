@@ -16,6 +16,8 @@ from vllm_probe.analysis.wording import (
     time_of_day,
 )
 from vllm_probe.formats.request import RequestRow
+from vllm_probe.formats.stall import Stall
+from vllm_probe.stalls.pause import SUSPENDED_SERVER
 
 _SHOWN = 3
 # A step's edges and a request's differ by some microseconds, so a lone prefill's share is not 1.
@@ -66,6 +68,16 @@ def explain_part(part: str, request: RequestRow, steps: Steps, flags: advice.Fla
         evidence = [f"It reached the engine after {duration(request.queued_us / 1000)}."]
         change = None
     return {"part": part, "evidence": evidence, "advice": change}
+
+
+def explain_wait_in_api_server(step: Row, stalls: list[Stall]) -> Row:
+    """As `explain_part`. `step` is of `late_steps`, and `stalls` has the longest first."""
+    evidence = (
+        f"{time_of_day(step['time_unix_us'])} UTC: a token that the engine had ready waited "
+        f"{duration(step['late_ms'])} in the API server."
+    )
+    suspended = bool(stalls) and stalls[0].coroutine == SUSPENDED_SERVER
+    return {"part": "other", "evidence": [evidence], "advice": advice.api_server(suspended)}
 
 
 def _steps(part: str, steps: list[Row], flags: advice.Flags) -> tuple[list[str], str | None]:

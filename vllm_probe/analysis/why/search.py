@@ -11,8 +11,10 @@ from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.engine import engines, read_saved_blocks
 from vllm_probe.analysis.read.errors import InputError, NotHeldError
+from vllm_probe.analysis.read.failures import find_failures
+from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, resolve, server_directories
-from vllm_probe.analysis.read.selection import Period, iso_time, moment_us
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time, moment_us
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow, hash_id, without_prefix
@@ -56,7 +58,8 @@ def find_request(paths: Sequence[str], request_id: str) -> Found:
         ]
         if rows := [row for row in _rows(files, hashes) if row.id in hashes]:
             return Found(Spans(inputs), rows)
-    raise InputError(_why_unknown([Spans(inputs) for inputs in searched]))
+    why = _why_unknown([Spans(inputs) for inputs in searched])
+    raise InputError(" ".join([why, *_what_is_missing(searched[0], ALL_TIME)]))
 
 
 def find_moment(paths: Sequence[str], text: str, notes: list[str]) -> Found:
@@ -84,7 +87,17 @@ def find_moment(paths: Sequence[str], text: str, notes: list[str]) -> Found:
         reason = "That time has been pruned, to keep the files within BI100_PROFILE_MAX_MB."
     elif len(later) == len(periods):
         reason = "That is before the first step of any launch that is kept here."
+    if missing := [
+        text for spans, _ in searched[:1] for text in _what_is_missing(spans.inputs, moment)
+    ]:
+        reason = " ".join(["No step is saved for that time.", *missing])
     raise NotHeldError(f"--at {iso_time(first_us)}: {reason} {_describe_held(periods)}")
+
+
+def _what_is_missing(inputs: Inputs, period: Period) -> list[str]:
+    """A request that was running at a death is never saved."""
+    failures = [failure.text for failure in find_failures(inputs, period)]
+    return failures + describe_losses(find_losses(inputs.folders, period))
 
 
 def was_pruned(spans: Spans) -> bool:

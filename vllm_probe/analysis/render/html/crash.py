@@ -1,7 +1,8 @@
 """The report's account of a crash or hang, in the launch that was read or in one before it."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_probe.analysis.explain import explain
@@ -9,7 +10,11 @@ from vllm_probe.analysis.explain.details import read_details
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import server_directories
 from vllm_probe.analysis.render.html import markup
-from vllm_probe.crash.finding import Verdict
+from vllm_probe.crash.finding import Finding, Verdict
+from vllm_probe.redact.messages import safe_text
+
+_FROM_LOG = re.compile(r":\d+$")
+_ERROR_TYPE = re.compile(r"[\w.]{1,80}(?:Error|Exception): ")
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,21 @@ def find_crash(paths: Sequence[Path], folders: Sequence[Path]) -> Crash | None:
     names = [Path(name).name for name in found.launch.split(", ")]
     is_earlier = found.verdict.cause and folders and all(map(server_directories, paths))
     is_earlier = is_earlier and not any(folder.name in names for folder in folders)
-    return Crash(found.verdict, ", ".join(names) if is_earlier else None)
+    return Crash(_without_logged_text(found.verdict), ", ".join(names) if is_earlier else None)
+
+
+def _without_logged_text(verdict: Verdict) -> Verdict:
+    """vLLM's log has an error's whole message, which may quote a request. A page gets shared."""
+    if verdict.ready is False or not (verdict.cause and _FROM_LOG.search(verdict.cause.source)):
+        return verdict
+
+    def cleaned(finding: Finding) -> Finding:
+        named = _ERROR_TYPE.match(finding.evidence)
+        name = named[0] if named else ""
+        return replace(finding, evidence=name + safe_text(finding.evidence.removeprefix(name)))
+
+    later = list(map(cleaned, verdict.consequences))
+    return replace(verdict, cause=cleaned(verdict.cause), consequences=later, notes=[])
 
 
 def section(crash: Crash | None) -> str:

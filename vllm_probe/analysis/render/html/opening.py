@@ -14,7 +14,11 @@ def verdict(summary: Summary | None, crash: Crash | None) -> str:
     if crash and crash.verdict.cause:
         is_dead = crash.verdict.status == "failed" and not crash.earlier_launch
         headline, style = crash.headline, "failed" if is_dead else "problem"
-        more = [f"The newest launch: {summary.verdict}"] if summary and crash.earlier_launch else []
+        more = (
+            [f"The newest launch: {summary.own_verdict}"]
+            if summary and crash.earlier_launch
+            else []
+        )
     else:
         assert summary is not None
         headline, more = summary.verdict, []
@@ -50,7 +54,7 @@ def tiles(summary: Summary) -> str:
 
 def findings(summary: Summary) -> str:
     # The page has a section of its own for a crash.
-    found = [each for each in summary.findings if each.kind != "crash"]
+    found = [each for each in summary.findings if each.kind not in ("crash", "restarted")]
     title = "Causes, the most costly first" if summary.problems else "Findings"
     term = f'<p class="term">{_FORWARD} Times of day are UTC.</p>'
     return markup.section("findings", title, term, *map(finding, found))

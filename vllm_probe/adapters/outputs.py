@@ -1,0 +1,62 @@
+"""The engine's outputs in the API server: when they go out, and an error that stops them."""
+
+import asyncio
+from functools import wraps
+from time import monotonic
+from typing import Any
+
+from vllm_probe.adapters import table
+from vllm_probe.adapters.patches import Wrap
+from vllm_probe.agent.agent import Agent, current_agent
+from vllm_probe.timing.steps import Call
+
+# On the engine's client: the outputs that the handler took last.
+_TAKEN = "_vllm_probe_taken"
+
+
+def _wrap_get_output(get_output: Call) -> Call:
+    """The handler asks for more once it has queued a step's outputs for their requests' tasks.
+
+    A callback that is scheduled then runs after those tasks have written them to their sockets.
+    So one callback stands for the whole batch.
+    """
+
+    @wraps(get_output)
+    async def timed_get_output(client: Any, *args: Any, **kwargs: Any) -> Any:
+        agent = current_agent()
+        if agent is None or not agent.features.deliveries.on:
+            return await get_output(client, *args, **kwargs)
+        with agent.features.deliveries:
+            if taken := vars(client).pop(_TAKEN, None):
+                asyncio.get_running_loop().call_soon(_handed_on, agent, *taken)
+        got = await get_output(client, *args, **kwargs)
+        with agent.features.deliveries:
+            if got.outputs:
+                setattr(client, _TAKEN, (got.engine_index, got.timestamp, len(got.outputs)))
+        return got
+
+    return timed_get_output
+
+
+def _handed_on(agent: Agent, engine: int, ready_s: float, outputs: int) -> None:
+    with agent.features.deliveries:
+        agent.deliveries.handed_on(engine, ready_s, outputs, monotonic())
+
+
+def _wrap_propagate_error(propagate: Call) -> Call:
+    """After this the server stops in good order, which would otherwise read as a normal stop."""
+
+    @wraps(propagate)
+    def report_then_propagate(processor: Any, error: Any, *args: Any, **kwargs: Any) -> Any:
+        # A dead engine is reported by itself or by its parent, which know more.
+        if (agent := current_agent()) and type(error).__name__ != "EngineDeadError":
+            agent.failures.error(error)
+        return propagate(processor, error, *args, **kwargs)
+
+    return report_then_propagate
+
+
+WRAPPERS: list[tuple[table.Entry, Wrap]] = [
+    (table.TAKE_OUTPUTS, _wrap_get_output),
+    (table.OUTPUTS_FAILED, _wrap_propagate_error),
+]
