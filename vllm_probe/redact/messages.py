@@ -137,4 +137,4 @@ def _instead_of(gap: str) -> str:
     if _SEPARATOR.fullmatch(gap):
         return gap
     before = next((each for each in (": ", ". ", " ") if gap.startswith(each)), "")
-    return before + REDACTED + " " * gap[-1].isspace()
+    return before + REDACTED + (gap[-1] if gap[-1] in " \n" else "")

@@ -40,10 +40,19 @@ def misbehave(fault, output):
             output.fill_(float("nan"))
         case "gc":
             collect_slowly()
+        case "quote":
+            refuse(**fault["request"])
         case "break_probe":
             from vllm_probe.agent import records
 
             records.Record = None
+
+
+def refuse(prompt, stop, schema, request_id):
+    try:
+        {}[stop]
+    except KeyError as error:
+        raise ValueError(f"cannot serve {request_id}: {prompt} does not fit {schema!r}") from error
 
 
 def collect_slowly():
@@ -69,7 +78,18 @@ def faulty(rank, place, call):
     return planted
 
 
+def plant_outside_workers():
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    Scheduler.update_from_output = faulty(None, "engine", Scheduler.update_from_output)
+    OutputProcessor.process_outputs = faulty(None, "api_server", OutputProcessor.process_outputs)
+
+
 def register():
+    # These imports would change which modules a process has loaded when the probe attaches.
+    if os.environ.get("PLANTED_OUTSIDE_WORKERS"):
+        plant_outside_workers()
     wrapper = getattr(sys.modules.get("vllm.v1.worker.worker_base"), "WorkerWrapperBase", None)
     if wrapper is None:
         return

@@ -36,7 +36,7 @@ def test_an_empty_folder_gives_the_reason(start):
     worker.save()
     for name, *options in (["summary"], ["why", "--at", "1s"], ["why", "--request", "a"]):
         text = " ".join(command(name, worker.folder, *options, status=2).stderr.split())
-        assert "no longer recorded: 'records' failed with ValueError('planted')" in text
+        assert "no longer recorded: 'records' failed with ValueError: <redacted>" in text
 
 
 def test_workers_without_the_probe_are_asked_why_and_open_the_summary(start, caplog, monkeypatch):

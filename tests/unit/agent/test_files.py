@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from vllm_probe.agent.folder import make_launch_folder
-from vllm_probe.agent.series import SeriesFile
+from vllm_probe.agent.series import Rows, SeriesFile
 from vllm_probe.formats import layout
 
 
@@ -20,7 +20,7 @@ def file(tmp_path, lost):
 
 
 def write(file, *lines):
-    file.write(b"".join(line + b"\n" for line in lines), len(lines))
+    file.write(b"".join(line + b"\n" for line in lines), Rows.since(0, len(lines)))
 
 
 def test_full_files_are_gzipped_and_read_back_in_order(file, tmp_path):
@@ -44,7 +44,7 @@ def test_a_write_cut_short_leaves_only_whole_lines(file, lost):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     write(file, b"fourth")
-    assert (file.path.read_bytes(), lost) == (b"first\nfourth\n", [2])
+    assert (file.path.read_bytes(), lost) == (b"first\nfourth\n", [])
 
 
 def test_an_unwritable_directory_gives_a_warning_and_another_folder(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from vllm_probe.adapters.patches import Patches
 from vllm_probe.adapters.v1_steps import wrap_steps
 from vllm_probe.agent import agent as agents
 from vllm_probe.agent import exporter
+from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.structure import Seam
@@ -216,7 +217,8 @@ def test_a_long_pass_is_tied_to_its_forward(start):
 def test_the_directory_stays_under_its_cap(start):
     worker = start(MAX_MB=1, LOG_EVERY=0)
     for number in range(12):
-        worker.agent.folder.append(layout.RECORDS, os.urandom(150_000).hex().encode() + b"\n")
+        line = os.urandom(150_000).hex().encode() + b"\n"
+        worker.agent.folder.append(layout.RECORDS, line, Rows.since(0))
         until(lambda n=number: any(worker.folder.glob(f"*.{n + 1:06d}.jsonl.gz")), 10, "gzip")
     agents.leave()
 

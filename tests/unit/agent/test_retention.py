@@ -23,6 +23,13 @@ def launch(directory, number, ages_s):
     return folder
 
 
+def test_a_users_own_temporary_file_is_never_deleted(tmp_path):
+    own = {"notes.tmp": 9000, ".download.iso.partial": 9000}
+    current = launch(tmp_path, 1, {"records-h-1.000001.jsonl.gz": 9000, **own})
+    Retention(tmp_path, 0).prune(current)
+    assert names(current) == set(own)
+
+
 def test_the_oldest_records_go_first_and_a_failures_evidence_last(tmp_path):
     failed = launch(
         tmp_path,
@@ -125,7 +132,7 @@ def test_an_empty_folder_goes_unless_it_is_new(tmp_path, current):
 @pytest.mark.parametrize(
     "draft",
     [
-        ".k3j2h1.partial",
+        ".k3j2h1_q.partial",
         ".memory-h-1.snapshot.pickle.1.partial",
         "heartbeat.json.1-2.tmp",
         "records-h-1.000002.jsonl.tmp",

@@ -64,7 +64,8 @@ def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
 
     records = serve(200, ranks=2, batches=(8, 16), prefill_every=10, plant=plant)
     folder = write_launch(tmp_path, records, flags={"model": "org/model"})
-    write_jsonl(folder / "stalls-a-1.jsonl", [stall("event_loop", where="auth.py:7")] * 2)
+    holds = [stall("event_loop", where="auth.py:7", stack=[name]) for name in "ab"]
+    write_jsonl(folder / "stalls-a-1.jsonl", holds)
     error = {"type": "OutOfMemoryError", "message": "CUDA out of memory.", "kind": "oom"}
     bundle = {"format_version": 1, "created_at": "2026-01-02T03:04:09Z", "error": error}
     write_jsonl(folder / "crash_20260102T030409Z_00000000.crash", [bundle])

@@ -201,9 +201,9 @@ def test_a_damaged_rollup_loses_only_its_own_period_and_says_so(damage, tmp_path
     for _ in ("as it is", "once merged into hours"):
         without = summary(folder)
         assert without["records"] == 270
-        (note,) = [note for note in without["notes"] if "left out: 30 forwards of rank 0" in note]
-        assert "from 2026-01-05T00:02:00" in note
-        assert "to 2026-01-05T00:04:00" in note
+        (lost,) = without["lost"]
+        assert (lost["rows"], without["healthy"]) == ({"records": 30}, None)
+        assert (lost["start"][11:19], lost["end"][11:19]) == ("00:02:00", "00:04:00")
         coarsen(folder, HOUR_S)
 
 

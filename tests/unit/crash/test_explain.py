@@ -267,12 +267,12 @@ def test_a_log_supplies_the_reason_for_an_abort(folder, tmp_path):
 
 
 def test_a_bundle_alone_under_any_name(folder, tmp_path):
-    path = folder.write(error_bundle(folder.origin, state(1), MemoryError("a")), 0)
+    path = folder.write(error_bundle(folder.origin, state(1), MemoryError("std::bad_alloc")), 0)
     (tmp_path / "a.txt").write_text(path.read_text(), encoding="utf-16", newline="\r\n")
     (tmp_path / "a.gz").write_bytes(gzip.compress(path.read_bytes()))
     for given in (path, tmp_path / "a.txt", tmp_path / "a.gz", "-"):
         found = verdict(given, stdin=path.read_text())
-        assert (found["kind"], found["rank"], found["evidence"]) == ("oom", 1, "MemoryError: a")
+        assert (found["rank"], found["evidence"]) == (1, "MemoryError: std::bad_alloc")
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_an_error_bundle(tmp_path):
     built = error_bundle(origin, failing, error, snapshot=Path("/a/r1.snapshot.pickle"))
     bundle = Bundle.model_validate(strict_json(write_crash_bundle(built, folder.path)))
     assert (bundle.error.kind, bundle.process.tp_rank) == ("oom", 1)
-    assert bundle.error.message == "CUDA out of memory with <redacted>"
+    assert bundle.error.message == "CUDA out of memory <redacted>"
     assert bundle.in_flight == failing.in_flight
     assert bundle.metrics_tail == failing.forwards
     assert bundle.memory_snapshot == "r1.snapshot.pickle"

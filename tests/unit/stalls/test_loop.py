@@ -236,14 +236,15 @@ uvloop.run(main())
 """
 
 
-def test_a_suspended_process_blames_no_code_and_exits_without_stop():
+@pytest.mark.parametrize(("seconds", "places"), [(0.8, []), (1.5, ["the host"])])
+def test_a_suspended_process_blames_no_code_and_exits_without_stop(seconds, places):
     with subprocess.Popen(
         [sys.executable, "-c", BUSY_SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as server:
         server.stdout.readline()
         time.sleep(0.1)
         server.send_signal(signal.SIGSTOP)
-        time.sleep(0.8)
+        time.sleep(seconds)
         server.send_signal(signal.SIGCONT)
         time.sleep(0.4)
-        assert json.loads(server.communicate(timeout=30)[0]) == []
+        assert json.loads(server.communicate(timeout=30)[0]) == places

@@ -13,7 +13,7 @@ from vllm_probe.analysis.read.failures import find_failures
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import load
-from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection, Window
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.analysis.read.standstill import find_standstill
 from vllm_probe.analysis.stalls.causes import rename_by_cause
