@@ -147,6 +147,8 @@ def test_a_small_volume_loses_records_and_says_so_but_keeps_the_crash(tmp_path):
             assert len(records) == 30
             assert probe_json("summary", server.directory)["lost"] == []
 
+            # The old launches give way first.
+            until(lambda: fill(volume) and not any(volume.glob("probe/202601*/*")), 60, "pruning")
             since_s, filler = time.time(), fill(volume)
             streams_during(server, lambda: freeze(server.pid_of("worker", 0)))
             time.sleep(2)

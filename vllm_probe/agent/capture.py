@@ -1,6 +1,5 @@
 """Traces a worker's next steps with torch's profiler, when a file in the launch folder asks."""
 
-import os
 import time
 import weakref
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from vllm_probe.formats.capture import (
     TraceFacts,
     read_request,
 )
+from vllm_probe.redact.messages import describe_error
 from vllm_probe.timing import profiler
 from vllm_probe.timing.layers import LayerWrappers, timed
 from vllm_probe.timing.ring import HEAD, PHASES, SERVING_PHASES
@@ -88,13 +88,6 @@ class _Tracing:
         return "time" if time.monotonic() > self.deadline_s else None
 
 
-def _describe(error: Exception) -> str:
-    """An error's type, without its message, which could quote a request."""
-    if isinstance(error, OSError) and isinstance(error.errno, int):
-        return f"{type(error).__name__} ({os.strerror(error.errno)})"
-    return type(error).__name__
-
-
 class Captures:
     """The folder's writer arms a capture, the serving thread runs it, and a writer saves it."""
 
@@ -151,7 +144,7 @@ class Captures:
             call()
         except Exception as error:
             self._armed = None
-            reason = f"the profiler failed with {_describe(error)}"
+            reason = f"the profiler failed with {describe_error(error)}"
             self._answer(self._last_id, "refused", reason, tracing or self.tracing)
             self._feature.fail(error)
             # A profiler that is left on would fill the memory.
@@ -284,7 +277,7 @@ class Captures:
         except capture_files.TooLargeError as error:
             self._answer(capture, "refused", str(error), tracing)
         except Exception as error:
-            self._answer(capture, "refused", f"saving failed with {_describe(error)}", tracing)
+            self._answer(capture, "refused", f"saving failed with {describe_error(error)}", tracing)
         else:
             self._answer(capture, "saved", None, tracing)
             self._log.info(f"Saved a capture of {len(tracing.steps)} steps to {path}")

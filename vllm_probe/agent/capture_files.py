@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from vllm_probe.agent.volume import volume_of
 from vllm_probe.formats import layout
 from vllm_probe.formats.capture import FACTS_KEY, CaptureAnswer, TraceFacts
 from vllm_probe.formats.files import DRAFT_SUFFIX, write_whole
@@ -80,6 +81,8 @@ def save_trace(
             f"cap is {max_packed_bytes / 1e6:,.2f} MB. Ask for fewer --steps, or raise "
             "BI100_PROFILE_MAX_MB"
         )
+    if not volume_of(path).has_room(len(packed)):
+        raise TooLargeError("the directory's volume is nearly full. Free some of it, and ask again")
     write_whole(path, packed)
     return events
 

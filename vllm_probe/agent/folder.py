@@ -122,19 +122,18 @@ class LaunchFolder:
             self._note_loss(series, "overload", rows)
             self._writer.put(self._files, lambda: self._save_losses(self.path))
 
-    def has_room(self, size: int = 0) -> bool:
-        """Whether so many bytes may be written. It touches the disk, so it is for writers."""
+    def tend(self, folder: Path) -> None:
+        """A job that the monitor repeats, so that an idle server too recovers from a full disk."""
+        self._has_room(0)
+        reserve_room(self.max_bytes, folder)
+        self._save_losses(folder)
+
+    def _has_room(self, size: int) -> bool:
         volume = volume_of(self.path)
         if volume.is_low and (now_s := time.monotonic()) >= self._next_prune_s:
             self._next_prune_s = now_s + _PRUNE_EVERY_S
             self.grew()
         return volume.has_room(size)
-
-    def tend(self, folder: Path) -> None:
-        """A job that the monitor repeats, so that an idle server too recovers from a full disk."""
-        self.has_room()
-        reserve_room(self.max_bytes, folder)
-        self._save_losses(folder)
 
     def _note_loss(self, series: str, reason: LossReason, rows: Rows) -> None:
         self._losses.add(series, rows.number, reason, rows.first_us, rows.last_us)
@@ -147,7 +146,7 @@ class LaunchFolder:
 
     def _append(self, name: str, data: bytes, rows: Rows) -> None:
         try:
-            if not self.has_room(len(data)):
+            if not self._has_room(len(data)):
                 raise UnwritableError(
                     f"The volume of {str(self.path.parent)!r} is nearly full, so records are "
                     "dropped until it has room. Room for a crash bundle is set aside."

@@ -21,7 +21,7 @@ def fleet(
     selection = Selection(since=since, until=until)
     notes = [] if selection.has_times else ["This is each replica's last hour; see --since."]
     with console.input_errors(), reading.progress_bar() as progress:
-        result = judge_fleet(find_replicas(paths, selection, notes, progress), notes)
+        result = judge_fleet(*find_replicas(paths, selection, notes, progress), notes)
     if as_json:
         console.print_json(result)
     else:

@@ -99,9 +99,9 @@ class Steps:
         self.dropped = 0
         self.overhead_ns = 0
         # During a capture: gets a half's edge and call, and returns the call to run in its place.
+        self.annotate: Callable[[int, Call], Call] | None = None
         # During such a half: runs before a call of the model that is not one graph's replay.
         self.before_layers: Callable[[], None] | None = None
-        self.annotate: Callable[[int, Call], Call] | None = None
         self._before_work = before_work
         self._read_work = read_work
         self._layers_failed = layers_failed

@@ -231,13 +231,13 @@ def test_protons_session_for_graphs_counts_as_on_between_profiles(session):
 @pytest.mark.parametrize(
     ("error", "said"),
     [
-        (KeyError("a stop string"), "KeyError"),
-        (OSError(errno.ENOSPC, "a stop string"), "OSError (No space left on device)"),
+        (KeyError("a stop string"), "KeyError: <redacted>"),
+        (OSError(errno.ENOSPC, "a stop string"), "OSError: [Errno 28] <redacted>"),
     ],
 )
 def test_an_answer_gives_an_errors_type_and_not_its_text(worker, method, error, said):
     with patch.object(profiler.Session, method, side_effect=error):
-        assert f"failed with {said}." in captured(worker, status=2)
+        assert f"failed with {said}" in captured(worker, status=2)
     (answer,) = worker.folder.glob(layout.CAPTURE_ANSWERS)
     assert "stop string" not in answer.read_text()
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.rig import read_series
 from tests.unit.analysis import engine_model as planted
+from tests.unit.analysis.replica_model import MINUTE_US, MONDAY_US, Replica, bursts, slower
 from tests.unit.analysis.workload import RUN, START_US, command, log_line, summary, write_jsonl
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.rollups import completed
@@ -83,7 +84,7 @@ class TestDeath:
         for number in range(3):
             planted.simulate(tmp_path / f"live-{number}", run=f"{RUN[:-1]}{number}", seed=number)
         fleet = as_json("fleet", tmp_path)
-        assert fleet["verdict"].startswith("pod has died.")
+        assert fleet["verdict"].startswith("pod failed.")
         assert [row["name"] for row in fleet["failures"]] == ["pod"]
 
     def test_a_period_before_the_kill_is_judged_by_itself(self, killed):
@@ -111,7 +112,7 @@ class TestDeath:
         hang = '[VLLM_PROBE_FAILURE] {"event": "hang", "kind": "hang", "rank": 0, "error": ""}'
         (tmp_path / "log").write_text("\n".join([*lines, hang, ""]))
         assert summary(tmp_path / "log")["findings"][0]["kind"] == "crash"
-        assert as_json("fleet", tmp_path / "log")["verdict"].startswith("log has died")
+        assert as_json("fleet", tmp_path / "log")["verdict"].startswith("log failed.")
         with (tmp_path / "log").open("a") as log:
             log.write('[VLLM_PROBE_FAILURE] {"event": "finished"}\n')
         assert summary(tmp_path / "log")["failures"] == []
@@ -140,7 +141,8 @@ class TestLostData:
         folder, losses = shutil.copytree(whole, tmp_path / "holed" / RUN), []
 
         def kept(rows):
-            return [row for row in rows if not self.FIRST_US < row["time_unix_us"] < self.LAST_US]
+            timed = ((row, row.get("metadata", row)["time_unix_us"]) for row in rows)
+            return [row for row, at_us in timed if not self.FIRST_US < at_us < self.LAST_US]
 
         for series in (layout.RECORDS, layout.SCHEDULER):
             rows = read_series(folder, series)
@@ -188,6 +190,12 @@ def test_a_gate_on_nothing_cannot_judge(tmp_path):
         assert "nothing to judge" in refused.stderr
 
 
+def test_a_suspension_between_forwards_is_a_stall(tmp_path):
+    folder = planted.simulate(tmp_path, pause=("suspended", 2.0, 6.0)).folder
+    (row,) = as_json("stalls", folder, "--allow", "none=0", status=1)["rows"]
+    assert (row["count"], row["max_seconds"]) == (1, pytest.approx(6, rel=0.1))
+
+
 @pytest.mark.parametrize("pruned", [False, True])
 def test_files_beside_their_copies_count_once(healthy, pruned):
     keys = "records", "inter_token", "first_token", "output_tokens_per_second", "delays"
@@ -222,6 +230,14 @@ def test_files_beside_their_copies_count_once(healthy, pruned):
 def test_rollups_name_one_freeze_in_a_long_run(tmp_path, knobs, kind):
     found = summary(roll_up(planted.simulate(tmp_path, **LONG, **knobs).folder))
     assert next((each["kind"] for each in found["findings"] if each["problem"]), None) == kind
+
+
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_rollups_name_a_rank_that_was_late_for_most_of_the_period(tmp_path, factor):
+    slow = slower("layer.mlp", factor, until_us=MONDAY_US + 50 * MINUTE_US, rank=1)
+    times_us = bursts(MONDAY_US, MONDAY_US + 60 * MINUTE_US, MINUTE_US, 20)
+    found = summary(Replica(ranks=2, slow=slow).write(tmp_path, times_us))
+    assert ("late_rank" in [each["kind"] for each in found["findings"]]) == (factor > 1)
 
 
 class TestFrozenApiServer:

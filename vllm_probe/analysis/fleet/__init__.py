@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from vllm_probe.analysis.fleet.ranking import MIN_REPLICAS, OUTLIER_FROM, Standing, rank
@@ -27,7 +28,7 @@ _UNKNOWN_CAUSE = Cause(
 )
 
 
-def judge_fleet(replicas: list[Replica], notes: list[str]) -> Row:
+def judge_fleet(replicas: list[Replica], failures: list[Row], notes: list[str]) -> Row:
     """What `fleet --json` prints. Each group's slowest replica comes first."""
     by_kind = defaultdict(list)
     for replica in replicas:
@@ -50,7 +51,18 @@ def judge_fleet(replicas: list[Replica], notes: list[str]) -> Row:
             "A log has only a sample of the steps, and does not say the card, the flags or how "
             "busy the host was. Logs of unlike cards must be given apart; launch folders say more."
         )
-    return {"verdict": _verdict(rows, groups), "replicas": rows, "groups": groups, "notes": notes}
+    lost = sum(bool(replica.totals.losses) for replica in replicas)
+    sentences = [*_describe_failures(failures), _verdict(rows, groups)]
+    sentences += [f"{counted(lost, 'replica')} lost some data."] * bool(lost)
+    found = {"failures": failures, "replicas": rows, "groups": groups, "notes": notes}
+    return {"verdict": " ".join(sentences)} | found
+
+
+def _describe_failures(failures: list[Row]) -> Iterator[str]:
+    for restarted, outcome in ((False, "failed"), (True, "failed, and started again")):
+        if names := list(dict.fromkeys(f["name"] for f in failures if f["restarted"] == restarted)):
+            more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+            yield f"{', '.join(names[:_MAX_NAMED])}{more} {outcome}."
 
 
 def _judge_group(members: list[Replica]) -> list[Row]:
@@ -86,6 +98,7 @@ def _row(standing: Standing) -> Row:
             "forwards": replica.totals.shapes.forwards,
             "matched_forwards": change.new_forwards,
             "inter_token": gaps,
+            "lost": [lost.as_json() for lost in replica.totals.losses],
         }
     )
 

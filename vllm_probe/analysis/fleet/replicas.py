@@ -10,11 +10,15 @@ from vllm_probe.analysis.history.captures import Captured, captures_of
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
+from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import STDIN, InputError
-from vllm_probe.analysis.read.history import ALL_TIME, History, SavedLaunch, extent, within
+from vllm_probe.analysis.read.failures import LoggedFailures, find_failures
+from vllm_probe.analysis.read.history import History, SavedLaunch, extent, within
+from vllm_probe.analysis.read.losses import describe_losses, find_losses
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.rollups import rollups_of_log
-from vllm_probe.analysis.read.selection import Period, Selection
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.rollup import HOUR_S, Rollup
@@ -69,8 +73,11 @@ class _Found:
 
 def find_replicas(
     paths: Sequence[str], selection: Selection, notes: list[str], progress: Progress | None
-) -> list[Replica]:
-    """Without a period, those that ran last in each place, and the last hour of each."""
+) -> tuple[list[Replica], list[Row]]:
+    """Without a period, those that ran last in each place, and the last hour of each.
+
+    Also returns the failures, since a server that has died may have left no record at all.
+    """
     history = History(paths)
     notes += [note for note in history.inputs.notes if not note.startswith("Read ")]
     logs = {path: rollups_of_log(path, notes) for path in history.inputs.files}
@@ -89,19 +96,43 @@ def find_replicas(
             if not any(other.launch for other in found[run]):
                 found[run].append(each)
     replicas = [each for run, places in found.items() for each in _engines(run, places, period)]
+    failures = _failures(history, period)
     if not replicas:
+        notes[:0] = [f"{failure['name']}: {failure['text']}" for failure in failures[:1]]
         given = f" in {selection.describe()}" if selection.has_times else ""
         raise InputError(" ".join([f"No replica has a record{given}.", *notes]))
-    return _named_apart(replicas)
+    replicas = _named_apart(replicas)
+    for replica in replicas:
+        notes += [f"{replica.name}: {text}" for text in describe_losses(replica.totals.losses)]
+    return replicas, failures
+
+
+def _failures(history: History, period: Period) -> list[Row]:
+    """Each has the `name` of its place. Those that nothing has replaced come first."""
+    inputs, found = history.inputs, []
+    for server in history.servers:
+        folders = [f for each in server for f in each.folders if f in inputs.folders]
+        directories = [each for each in inputs.directories if each == folders[0].parent]
+        own = find_failures(Inputs(folders, directories=directories), period)
+        found += [{"name": _place(server)} | failure.as_json() for failure in own]
+    for path in filter(Path.is_file, inputs.files):
+        logged = LoggedFailures()
+        for block in read_blocks(path, Damage()):
+            logged.add(block)
+        found += [{"name": path.name} | failure.as_json() for failure in logged.failures]
+    return sorted(found, key=lambda failure: bool(failure["restarted"]))
+
+
+def _place(server: list[SavedLaunch]) -> str:
+    folder = server[-1].folders[0].absolute()
+    return _short_name(folder.parent if layout.LAUNCH_FOLDER.fullmatch(folder.name) else folder)
 
 
 def _of_server(
     server: list[SavedLaunch], period: Period, notes: list[str]
 ) -> list[tuple[str, _Found]]:
     """Replicas can share a directory. One that had ended when the newest began was replaced."""
-    folder, wanted = server[-1].folders[0].absolute(), period
-    named = layout.LAUNCH_FOLDER.fullmatch(folder.name)
-    place = _short_name(folder.parent if named else folder)
+    place, wanted = _place(server), period
     if period == ALL_TIME:
         newest = next(filter(None, (each.held for each in reversed(server))), None)
         wanted = Period(newest.first_us, ALL_TIME.last_us) if newest else period
@@ -167,9 +198,10 @@ def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
             if r.series == layout.GPU or (r.source.run, r.source.dp_rank) == (run, dp_rank)
         ]
         name = f"{first.place} DP{dp_rank}" if len(dp_ranks) > 1 else first.place
-        totals = Totals(own, dp_rank)
+        folders = [folder for place in places for folder in place.folders]
+        totals = Totals(own, dp_rank, find_losses(folders, period, own if folders else ()))
         captured = Captured(
-            captures_of((folder for place in places for folder in place.folders), dp_rank),
+            captures_of(folders, dp_rank),
             [rollup for rollup in of_run if rollup.source.dp_rank == dp_rank],
         )
         replicas.append(Replica(name, run, dp_rank, totals, first.launch, first.model, captured))

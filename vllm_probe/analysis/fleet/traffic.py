@@ -23,18 +23,16 @@ class Traffic(NamedTuple):
 
 
 def measure_traffic(replica: Replica) -> Traffic:
-    totals = replica.totals
+    totals, kept_s = replica.totals.kept
     prefill_tokens = decode_tokens = prefills = decodes = 0
-    for rollup in totals.by_source(layout.RECORDS)[totals.first_ranks[0]]:
+    for rollup in totals.by_source(layout.RECORDS).get(replica.totals.first_ranks[0], ()):
         for name, phase in rollup.read(Forwards).phases.items():
             for batches in phase.sizes.values() if name not in NOT_SERVING else ():
                 prefill_tokens += batches.prefill_tokens
                 decode_tokens += batches.decode_tokens
                 prefills += batches.forwards if batches.prefill_tokens else 0
                 decodes += batches.forwards if batches.decode_tokens else 0
-    seconds = (
-        totals.period and replica.launch and (totals.period.last_us - totals.period.first_us) / 1e6
-    )
+    seconds = replica.launch and kept_s
     return Traffic(
         prefill_tokens / decode_tokens if decode_tokens else None,
         prefills,

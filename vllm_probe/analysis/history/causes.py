@@ -106,8 +106,8 @@ def _slow_gpu(slow: Totals, usual: Sequence[Totals]) -> Cause | None:
 
 def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | None:
     """The rank that waits least in the all-reduce is the one that the others wait for."""
-    late = _latest(slow)
-    usual_share = median(found[0] if (found := _latest(each)) else 0 for each in usual[:9])
+    late = latest_rank(slow)
+    usual_share = median(found[0] if (found := latest_rank(each)) else 0 for each in usual[:9])
     if late is None or late[0] - usual_share < _EXPLAINED_SHARE * (1 - 1 / whole.ratio):
         return None
     share, rank, own, peer = late
@@ -122,7 +122,7 @@ def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
     return Cause("rank", f"{text} It is slow in {region_name(region)}.", ranks.ADVICE, region)
 
 
-def _latest(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
+def latest_rank(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
     """The share of a forward by which a rank is late; that rank; its times, and a peer's."""
     groups: dict[object, list[tuple[float, int, Phase]]] = defaultdict(list)
     for source, forwards in totals.forwards.items():

@@ -7,6 +7,7 @@ import msgspec
 
 from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.history import worst
+from vllm_probe.analysis.history.causes import latest_rank
 from vllm_probe.analysis.history.totals import Totals, all_batches, quantiles
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
@@ -25,7 +26,7 @@ from vllm_probe.analysis.summary import (
     scope,
 )
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
-from vllm_probe.analysis.summary.section import Section
+from vllm_probe.analysis.summary.section import Finding, Section
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Visibility
 from vllm_probe.formats.rollup import Batches, Phase, Source
@@ -33,6 +34,8 @@ from vllm_probe.rollups.forwards import NOT_SERVING
 from vllm_probe.rollups.merging import merge
 
 Workers = dict[Source, dict[str, Phase]]
+# Rollups have each rank's median wait and not each step's, so only a large difference counts.
+_LATE_SHARE = 0.1
 
 
 def from_rollups(
@@ -64,7 +67,9 @@ def from_rollups(
         phases=phases.describe(by_phase, recent.limits.data["bound"]),
         batch_sizes=batch_sizes.describe(_batch_sizes(pooled, list(by_phase))),
         regions=_regions(pooled, list(by_phase), main, said),
-        ranks=ranks.describe(rank_rows, recent.ranks.data["lateness"], totals.gpus),
+        ranks=_with_late_rank(
+            ranks.describe(rank_rows, recent.ranks.data["lateness"], totals.gpus), totals
+        ),
         gpus=gpus.describe(totals.gpus),
         slow_steps=worst.section(totals, list(workers), part.selection.phase),
     )
@@ -168,6 +173,18 @@ def _ranks(totals: Totals, workers: Workers) -> list[Row]:
         | {"gc_ms": totals.forwards[source].gc_us / 1000}
         for source, own in workers.items()
     ]
+
+
+def _with_late_rank(section: Section, totals: Totals) -> Section:
+    """A rank may have been late for most of the period, and not in the latest raw records."""
+    late = None if section.findings else latest_rank(totals)
+    if late is None or late[0] < _LATE_SHARE:
+        return section
+    text = (
+        f"Over the whole period, the other ranks waited for rank {late[1]} for {late[0]:.0%} of "
+        "the median forward."
+    )
+    return replace(section, findings=[Finding("late_rank", text, advice=ranks.ADVICE)])
 
 
 def _runs(workers: Workers, phase: str | None) -> list[Row]:

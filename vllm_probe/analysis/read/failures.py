@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, last_beat_us
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time
-from vllm_probe.crash.brief import FAILURE_TAG
+from vllm_probe.crash.brief import FAILURE_TAG, one_line
 from vllm_probe.crash.finding import Verdict
 from vllm_probe.crash.verdict import MAX_EARLIER_LAUNCHES, launch_verdict
 from vllm_probe.formats import layout
@@ -65,9 +65,14 @@ def find_failures(inputs: Inputs, period: Period = ALL_TIME) -> list[Failure]:
 
 def _describe(verdict: Verdict, earlier_launch: str | None = None) -> Failure:
     subject = f"An earlier launch, {earlier_launch}," if earlier_launch else "The server"
-    when = f" at {iso_time(verdict.unix_us)}" if verdict.unix_us else ""
-    assert verdict.cause is not None
-    text = f"{subject} failed{when}. {verdict.cause.meaning} First cause: {verdict.describe()}"
+    when = f" at about {str(iso_time(verdict.unix_us))[:19]}Z" if verdict.unix_us else ""
+    cause = verdict.cause
+    assert cause is not None
+    # A death's evidence is a sentence of the probe's own, and an error's is the error.
+    account = f"{cause.meaning} First cause: {cause.describe()}"
+    if cause.kind == "worker_died" and not cause.raised_at:
+        account = one_line(cause.evidence, 300)
+    text = f"{subject} failed{when}. {account}"
     advice = " ".join([*verdict.advice[:1], _MORE])
     return Failure(" ".join(text.split()), advice, restarted=bool(earlier_launch))
 

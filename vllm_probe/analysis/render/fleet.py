@@ -5,14 +5,19 @@ from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.wording import counted, milliseconds, signed_percent, whole
 
 _MAX_ROWS = 20
-_MAX_BUSY_NAMED = 5
+_MAX_NAMED = 5
 _REMARKS = {"more_prefill": "more prefill", "more_traffic": "more traffic"}
 
 
 def show(result: Row) -> None:
     replicas = result["replicas"]
     outliers = [row for row in replicas if row["outlier"]]
-    terminal.paragraph(result["verdict"], "bold red" if outliers else "bold")
+    terminal.paragraph(result["verdict"], "bold red" if outliers or result["failures"] else "bold")
+    for failure in result["failures"][:_MAX_NAMED]:
+        terminal.say()
+        terminal.line(failure["name"], "bold")
+        terminal.paragraph(failure["text"], prefix="- ")
+        terminal.paragraph(failure["advice"], "bold", prefix="  ")
     for row in outliers:
         terminal.say()
         host = "" if row["host"] == row["name"] else f", on {row['host']}"
@@ -25,7 +30,7 @@ def show(result: Row) -> None:
         terminal.line(
             "Busier, which is no fault of the replica. Look at the load balancer.", "bold"
         )
-        for row in busy[:_MAX_BUSY_NAMED]:
+        for row in busy[:_MAX_NAMED]:
             terminal.paragraph(" ".join([f"{row['name']}:", *row["traffic"].values()]), prefix="- ")
     for number, group in enumerate(result["groups"]):
         _show_group(group, [row for row in replicas if row["group"] == number])

@@ -16,7 +16,7 @@ from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.analysis.read.standstill import find_standstill
-from vllm_probe.analysis.stalls.causes import rename_by_cause
+from vllm_probe.analysis.stalls.causes import each_suspension_once, rename_by_cause, suspensions
 from vllm_probe.analysis.stalls.gate import judge
 from vllm_probe.analysis.stalls.log import HoldReader
 from vllm_probe.analysis.stalls.places import Hold, Place, group
@@ -54,11 +54,14 @@ def find_stalls(
     reader = HoldReader(threshold_s)
     files = chain(inputs.series(layout.STALLS), inputs.files)
     holds: Iterable[Hold] = (hold for file in files for hold in reader.read(file))
+    if inputs.folders:
+        suspended = (hold for hold in suspensions(inputs) if hold.seconds >= threshold_s)
+        holds = chain(holds, suspended)
     period = ALL_TIME
     if selection.has_times:
         holds, period = _selected(list(holds), inputs, selection)
     if inputs.folders:
-        holds = _with_causes(list(holds), inputs)
+        holds = each_suspension_once(_with_causes(list(holds), inputs))
     places = group(chain(holds, (hold for file in pod_logs for hold in reader.read(file))))
     if allowlist:
         judge(places, allowlist)
