@@ -76,6 +76,18 @@ class TestFrozen:
         assert (gate.returncode, "suspended" in gate.stdout) == (1, True)
         checks.assert_no_faults(server)
 
+    def test_a_request_that_an_idle_api_server_left_unread(self, server):
+        time.sleep(2)
+        since = "--since", time.time()
+        with ThreadPoolExecutor(1) as pool, stopped(server.pid_of("api_server")):
+            reply = pool.submit(server.client.stream, *user(0, 1, 12, 10))
+            time.sleep(3)
+        time.sleep(2)
+        summary = probe_json("summary", server.directory, *since)
+        waited_s = summary["event_loop_stalls"]["max_seconds"]
+        assert summary["findings"][0]["kind"] == "stalls"
+        assert waited_s == pytest.approx(reply.result().first_token_ms / 1000, rel=0.1)
+
     def test_an_api_server_that_is_suspended_now_comes_first(self, server):
         with stopped(server.pid_of("api_server")):
             assert probe_json("summary", server.directory)["findings"][0]["kind"] == "stuck"

@@ -20,6 +20,7 @@ from vllm_probe.agent.segment import Stamp
 from vllm_probe.agent.stop import orderly_stop
 from vllm_probe.redact.redactor import remember_secrets
 from vllm_probe.stalls.loop import LoopWatch
+from vllm_probe.stalls.unread import unread_request
 from vllm_probe.timing.steps import Call
 
 
@@ -128,6 +129,11 @@ def _watch_loop(agent: Agent, config: Any) -> LoopWatch:
     watch = LoopWatch(asyncio.get_running_loop(), stalls.threshold_s, stalls.gc, stalls.report)
 
     async def watched_app(scope: Any, receive: Any, send: Any) -> None:
+        with agent.features.event_loop:
+            # `send` is a method of uvicorn's object for this request.
+            transport = getattr(getattr(send, "__self__", None), "transport", None)
+            if not watch.is_watching and (pause := unread_request(transport)):
+                stalls.report(pause)
         watch.work_begins()
         try:
             await app(scope, receive, send)

@@ -91,6 +91,10 @@ class LoopWatch:
         self._armed: SimpleQueue[None] = SimpleQueue()
         self._stopped = False
 
+    @property
+    def is_watching(self) -> bool:
+        return self._beat is not None
+
     def work_begins(self) -> None:
         """Call it on the loop, and `work_ends` when that piece of work is over."""
         self._work += 1

@@ -240,6 +240,20 @@ def test_rollups_name_a_rank_that_was_late_for_most_of_the_period(tmp_path, fact
     assert ("late_rank" in [each["kind"] for each in found["findings"]]) == (factor > 1)
 
 
+def test_rollups_give_no_rate_across_a_set_clock(tmp_path):
+    folder = planted.simulate(tmp_path, **LONG).folder
+
+    def set_forward(rows):
+        for facts in (row.get("metadata", row) for row in rows):
+            facts["time_unix_us"] += 3600 * 10**6 * (facts["time_unix_us"] > START_US + 10**8)
+        return rows
+
+    for series in layout.SERIES:
+        rewrite(folder, series, set_forward)
+    found = summary(roll_up(folder))
+    assert (found["output_tokens_per_second"], found["tokens_per_second"]) == (None, None)
+
+
 class TestFrozenApiServer:
     """It hands nothing on for 3 s, and then all that has piled up at once."""
 

@@ -77,13 +77,13 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
     notes = part.notes
     if period := recent.scope.data["period"]:
         notes.append(
-            "The engine's time, a late rank, the host's and the card's limits, and padding are "
-            f"from the latest raw records alone: {period['start']} to {period['end']}."
+            "The engine's time, each rank's lateness, the host's and the card's limits, and "
+            f"padding are from the latest raw records alone: {period['start']} to {period['end']}."
         )
     else:
         notes.append(
-            "No raw record is left of this period, so it cannot show the engine's time, a late "
-            "rank, the host's and the card's limits, or padding."
+            "No raw record is left of this period, so it cannot show the engine's time, each "
+            "rank's lateness, the host's and the card's limits, or padding."
         )
         recent = replace(
             recent, limits=Section(recent.limits.data), ranks=Section(recent.ranks.data)

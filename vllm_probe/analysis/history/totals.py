@@ -27,6 +27,9 @@ from vllm_probe.formats.rollup import (
 from vllm_probe.formats.sketch import Sketch
 from vllm_probe.rollups.merging import merge, total
 
+# A host sample's own length is in its rollup's end, so a smaller change cannot be told.
+_CLOCK_SET_S, _CLOCK_SET_SHARE = 30, 0.02
+
 
 class _PhaseShapes(msgspec.Struct, gc=False):
     shapes: dict[int, Shape] = {}
@@ -147,7 +150,10 @@ class Totals:
 
     @cached_property
     def kept(self) -> tuple["Totals", float]:
-        """For a rate: the rollups of the periods that lost nothing, and their seconds."""
+        """For a rate: the rollups of the periods that lost nothing, and their seconds.
+
+        The seconds are 0 if they cannot be known, because the wall clock was set.
+        """
         lost = [each.period for each in self.losses]
         counted = [r for r in self.rollups if r.series in (layout.RECORDS, layout.SCHEDULER)]
         # Its ends are the rows on either side of a gap, which are not lost.
@@ -159,7 +165,15 @@ class Totals:
         middles = ((r, (r.first_us + r.last_us) // 2) for r in counted)
         whole = [r for r, us in middles if not any(each.overlaps(us, us) for each in lost)]
         seconds = kept_seconds(self.period, lost) if self.period else 0
+        seconds *= self._clock_set_s() <= max(_CLOCK_SET_S, _CLOCK_SET_SHARE * seconds)
         return Totals(whole, self._dp_rank) if lost else self, seconds
+
+    def _clock_set_s(self) -> float:
+        """By how much the wall clock was set. A host rollup ends on the monotonic one too."""
+        offsets_us = (
+            [r.last_us - r.last for r in own] for own in self.by_source(layout.HOST).values()
+        )
+        return max(((max(own) - min(own)) / 1e6 for own in offsets_us), default=0)
 
     def latency(self) -> Row:
         """As summary/latency.py's `measure_latency`."""
