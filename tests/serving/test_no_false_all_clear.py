@@ -98,7 +98,8 @@ def test_a_set_clock_invents_no_wait_and_a_kill_comes_first(tmp_path):
     clock = WallClock(tmp_path)
     with Server("0.32", tmp_path, **clock.variables) as server, ThreadPoolExecutor(1) as pool:
         replies = server.ready().client.run([user(0, 2, 12, 20)])
-        before = shutil.copytree(server.folder, tmp_path / "before" / server.folder.name)
+        time.sleep(1)
+        before = server.copy_folder(tmp_path / "before")
         for ahead_s in (3600, 0):
             # The API server stamps the request's arrival, and the engine reads that afterwards.
             with stopped(server.pid_of("engine")):

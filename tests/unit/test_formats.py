@@ -12,6 +12,7 @@ ran out of memory. It has an `answers.json` too.
 
 `preempted` is a real server with five KV blocks. It has the scheduler's, request and host rows.
 `rollups` has a TP=2 server's minutes and hours, without their raw rows.
+`late_and_lost` has an API server's late deliveries with their rollup, and an engine's losses.
 `capture` has the files of a capture of a compiled TP=2 server on the CPU, and a made-up request.
 
 The GPU readings are made up. The heartbeat is from its real writer, with the boot id replaced.
@@ -32,10 +33,12 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.bundle import Bundle
 from vllm_probe.formats.capture import CaptureAnswer, CaptureRequest
 from vllm_probe.formats.check import Check
+from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.heartbeat import Heartbeat
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.launch import Launch, Stopping
+from vllm_probe.formats.loss import Losses
 from vllm_probe.formats.reading import parse_saved
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.request_index import read_index
@@ -80,6 +83,7 @@ def differences(old, new, path="", free=()):
         (GpuSample, "gpu-*"),
         (Heartbeat, layout.HEARTBEAT),
         (Engine, layout.ENGINES),
+        (Losses, layout.LOSSES),
         (CaptureRequest, layout.CAPTURE_REQUEST),
         (CaptureAnswer, layout.CAPTURE_ANSWERS),
     ],
@@ -101,10 +105,16 @@ def test_every_key_and_value_of_a_saved_file_is_kept(format, pattern):
 
 @pytest.mark.parametrize(
     ("format", "series"),
-    [(SchedulerStep, layout.SCHEDULER), (RequestRow, layout.REQUESTS), (HostSample, layout.HOST)],
+    [
+        (SchedulerStep, layout.SCHEDULER),
+        (RequestRow, layout.REQUESTS),
+        (HostSample, layout.HOST),
+        (Delivery, layout.DELIVERIES),
+    ],
 )
 def test_every_key_and_value_of_a_saved_row_is_kept(format, series):
-    rows = read_series(PREEMPTED, series) + read_series(OUT_OF_MEMORY, series)
+    folders = PREEMPTED, OUT_OF_MEMORY, V1 / "late_and_lost"
+    rows = [row for folder in folders for row in read_series(folder, series)]
     assert rows
     for row in rows:
         read = msgspec.json.encode(msgspec.json.decode(json.dumps(row), type=format))

@@ -7,6 +7,7 @@ when run on that release. Never edit those files.
 import importlib
 import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -153,6 +154,11 @@ def parquet_columns():
 
 
 PARTS = (functions, variables, commands, metrics, json_keys, returned_keys, parquet_columns)
+
+
+def test_the_version_is_the_newest_in_the_changelog():
+    newest = re.search(r"^## (.*)", (FIXTURES.parents[1] / "CHANGELOG.md").read_text(), re.M)[1]
+    assert probe_command("--version").stdout == f"vllm-probe {newest}\n"
 
 
 @pytest.mark.parametrize("part", PARTS)

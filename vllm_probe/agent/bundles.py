@@ -57,7 +57,7 @@ class Bundles:
 
     def write(self, bundle: dict[str, Any], *, ends_server: bool) -> Job[Path]:
         """The job's result is the bundle's path, once the directory has answered."""
-        saving = self._folder.call(self._feature, partial(write_crash_bundle, bundle))
+        saving = self._folder.call(self._feature, partial(_save, bundle))
         summary = brief(bundle, saving.result)
         self._log.error(f"{summary}\n{tagged(bundle)}")
         if ends_server:
@@ -69,6 +69,16 @@ class Bundles:
     def set_termination_log(self, text: str) -> None:
         job = partial(_write_termination_log, text)
         self._termination_log.call(self._feature, job, _TERMINATION_LOG_S)
+
+
+def _save(bundle: dict[str, Any], folder: Path) -> Path:
+    path = write_crash_bundle(bundle, folder)
+    if path.parent != folder:
+        # The volume was full before room could be set aside. A link needs none, and without one
+        # the launch would read as stopped normally.
+        with contextlib.suppress(OSError):
+            (folder / path.name).symlink_to(path)
+    return path
 
 
 def _read_checks(folder: Path) -> list[Any]:

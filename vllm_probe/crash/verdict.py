@@ -60,7 +60,7 @@ def launch_verdict(folders: list[Path]) -> Verdict:
         if not evidence.fatal:
             who = "The whole launch" if all_ended else "One of its nodes"
             text = f"{who} was killed: its processes have gone, with no orderly stop."
-            _add_kill(evidence, states, ended[0], f"{text} It last wrote at {last_written}.")
+            _add_kill(evidence, states, ended[0], f"{text} It last reported at {last_written}.")
     elif last_written and not ended:
         status = "running"
 

@@ -59,6 +59,16 @@ def test_crashes_on_a_full_volume_are_explained_from_the_folder(worker, volume):
     assert {path.stat().st_mode & 0o777 for path in worker.folder.glob(layout.BUNDLES)} == {0o600}
 
 
+def test_a_volume_that_is_full_from_the_start_hides_neither_the_loss_nor_the_crash(volume):
+    fill(volume)
+    with ProbedWorker(HostClock(), volume / "probe", LOG_EVERY=0) as worker:
+        serve(worker, 20)
+        assert "the volume was full" in command("summary", worker.folder, status=2).stderr
+        with pytest.raises(MemoryError):
+            worker.step(fail, MemoryError())
+    assert json.loads(command("explain", worker.folder, "--json").stdout)["kind"] == "oom"
+
+
 def test_a_segfaults_stack_is_saved_on_a_full_volume(volume):
     script = f"""
 import ctypes, pathlib

@@ -10,7 +10,15 @@ import pytest
 from tests.rig import read_series
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.replica_model import MINUTE_US, MONDAY_US, Replica, bursts, slower
-from tests.unit.analysis.workload import RUN, START_US, command, log_line, summary, write_jsonl
+from tests.unit.analysis.workload import (
+    RUN,
+    START_US,
+    command,
+    log_line,
+    stall,
+    summary,
+    write_jsonl,
+)
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.rollups import completed
 from vllm_probe.analysis.read.selection import iso_time
@@ -173,6 +181,11 @@ class TestLostData:
             "Data was lost" in command("why", holed, "--at", iso_time(self.FIRST_US + 10**7)).stdout
         )
 
+    def test_a_damaged_file_of_losses_is_no_all_clear(self, healthy):
+        (healthy / "lost-node-a-90.json").write_text('{"losses": [{"series": "rec')
+        found = summary(healthy)
+        assert (found["lost"][0]["reason"], found["healthy"]) == ("unreadable", None)
+
     def test_release_0_1_has_only_a_count_and_so_no_rate(self, healthy):
         dropped = {"name": "dropped_total", "labels": ["records"], "value": 672}
         state = {"run": RUN, "time_unix_us": START_US + 10**8, "process": API_SERVER}
@@ -292,6 +305,13 @@ class TestFrozenApiServer:
         assert found["total_ms"] == pytest.approx(request.total_ms, abs=0.01)
         assert sum(found["parts_ms"].values()) == pytest.approx(found["total_ms"], abs=0.01)
         assert found["main_cause"] == "other"
+
+    def test_why_at_a_moment_has_the_requests_that_the_engine_had_ended(self, served):
+        hold = stall("event_loop", time_unix_us=START_US + self.FIRST_US, seconds=3)
+        write_jsonl(served.folder / "stalls-node-a-1.jsonl", [hold])
+        found = as_json("why", served.folder, "--at", iso_time(START_US + 4_900_000))["requests"]
+        waiting = [r for r in served.requests if r.arrival_us <= 4_900_000 <= r.chunks_us[-1]]
+        assert len(found) == len(waiting)
 
     def test_rollups_keep_it(self, served):
         found = summary(roll_up(served.folder))

@@ -65,9 +65,11 @@ def find_failures(inputs: Inputs, period: Period = ALL_TIME) -> list[Failure]:
 
 def _describe(verdict: Verdict, earlier_launch: str | None = None) -> Failure:
     subject = f"An earlier launch, {earlier_launch}," if earlier_launch else "The server"
-    when = f" at about {str(iso_time(verdict.unix_us))[:19]}Z" if verdict.unix_us else ""
     cause = verdict.cause
     assert cause is not None
+    # A kill has no time of its own. Its evidence has that of the last heartbeat.
+    is_timed = verdict.unix_us and not cause.source.endswith(layout.HEARTBEAT)
+    when = f" at {str(iso_time(verdict.unix_us))[:19]}Z" if is_timed else ""
     # A death's evidence is a sentence of the probe's own, and an error's is the error.
     account = f"{cause.meaning} First cause: {cause.describe()}"
     if cause.kind == "worker_died" and not cause.raised_at:

@@ -1,7 +1,7 @@
 """The periods for which a launch's data is missing, from the probe's own counts of its drops."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -18,6 +18,7 @@ _JOIN_US = 2_000_000
 _MAX_TIME_US = 10**17
 _MOST_DESCRIBED = 3
 _NO_PERIOD, _NOT_KEPT = "unknown", "not_kept"
+_FULL_AT_START, _UNREADABLE = "full_at_start", "unreadable"
 _REASONS = {
     "disk_full": "the volume was full",
     "disk_error": "the directory could not be written",
@@ -46,6 +47,10 @@ class Lost:
 
     def describe(self) -> str:
         counts = ", ".join(f"{name}: {n:,}" for s, name in _ROWS.items() if (n := self.rows.get(s)))
+        if self.reason == _FULL_AT_START:
+            return "Data was lost, because the volume was full from the start."
+        if self.reason == _UNREADABLE:
+            return "Data may have been lost: a lost-*.json file, which would say, cannot be read."
         if self.reason == _NO_PERIOD:
             return f"Data was lost at some time {self.period.describe()} ({counts})."
         seconds = (self.period.last_us - self.period.first_us) / 1e6
@@ -54,15 +59,17 @@ class Lost:
         return f"Data was lost {when}, because {because} ({counts})."
 
     def as_json(self) -> Row:
-        start, end = map(iso_time, self.period)
+        start, end = (None, None) if self.period == ALL_TIME else map(iso_time, self.period)
         facts = {"start": start, "end": end, "rows": self.rows, "reason": self.reason}
         return facts | {"text": self.describe()}
 
 
 def find_losses(
-    folders: Iterable[Path], period: Period = ALL_TIME, rollups: Iterable[Rollup] = ()
+    folders: Sequence[Path], period: Period = ALL_TIME, rollups: Iterable[Rollup] = ()
 ) -> list[Lost]:
     """Those that overlap a period, in order and apart. `rollups` adds the rows that they skip."""
+    if uncounted := [lost for folder in folders for lost in _uncounted(folder)]:
+        return uncounted[:1]
     losses = [*(loss for folder in folders for loss in _saved(folder)), *_skipped(rollups)]
     joined: list[Lost] = []
     for loss in sorted(losses, key=lambda loss: loss.first_us):
@@ -104,6 +111,13 @@ def is_kept_sql(unix_us: str, losses: Iterable[Lost]) -> str:
     """A condition that a column's moment lies in no lost period."""
     inside = [f"{unix_us} BETWEEN {a:d} AND {b:d}" for a, b in (lost.period for lost in losses)]
     return f"NOT list_contains([{', '.join(['false', *inside])}], true)"
+
+
+def _uncounted(folder: Path) -> Iterator[Lost]:
+    """A file of losses that cannot be read. It is empty if the volume never had room for it."""
+    readable = read_matching(Losses, folder, layout.LOSSES)
+    for path in sorted(set(folder.glob(layout.LOSSES)) - readable.keys()):
+        yield Lost(ALL_TIME, {}, _UNREADABLE if path.stat().st_size else _FULL_AT_START)
 
 
 def _saved(folder: Path) -> list[Loss]:

@@ -97,7 +97,8 @@ class Server:
             found = findings.judge(period.counts, api_server, flags)
             if snapshot.failures:
                 others = [finding for finding in found if finding.kind != "crash"]
-                found = [*map(failure_finding, snapshot.failures[: not engines]), *others]
+                # It is the whole server's, so only its first engine shows it.
+                found = others if engines else [failure_finding(snapshot.failures[0]), *others]
             if snapshot.standstill and snapshot.running and not engines:
                 others = [finding for finding in found if finding.kind != "stuck"]
                 found = [stuck_finding(snapshot.standstill), *others]

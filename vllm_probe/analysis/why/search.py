@@ -17,8 +17,10 @@ from vllm_probe.analysis.read.paths import Inputs, group_by_run, resolve, server
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time, moment_us
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.formats import layout
+from vllm_probe.formats.reading import UnreadableError, parse_saved
 from vllm_probe.formats.request import RequestRow, hash_id, without_prefix
 from vllm_probe.formats.request_index import read_index
+from vllm_probe.formats.stall import Stall
 
 _ROW = msgspec.json.Decoder(RequestRow)
 _STEPS = (layout.SCHEDULER, layout.RECORDS)
@@ -73,12 +75,12 @@ def find_moment(paths: Sequence[str], text: str, notes: list[str]) -> Found:
     first_us = moment_us("--at", text, whole, notes)
     moment = Period(first_us, first_us + (999_999 if first_us % 1_000_000 == 0 else 0))
     for spans, held in searched:
-        if held and held.overlaps(*moment):
-            files = spans.keeping(lambda span: span.overlaps(moment)).series(layout.REQUESTS)
+        if held and held.overlaps(*(waited := _with_held_loop(spans.inputs, moment))):
+            files = spans.keeping(lambda span: span.overlaps(waited)).series(layout.REQUESTS)
             rows = [
                 row
                 for row in _rows(files)
-                if moment.overlaps(row.time_unix_us, row.time_unix_us + row.end_us)
+                if waited.overlaps(row.time_unix_us, row.time_unix_us + row.end_us)
             ]
             return Found(spans, rows, moment)
     later = [spans for spans, held in searched if held and held.first_us > moment.last_us]
@@ -92,6 +94,20 @@ def find_moment(paths: Sequence[str], text: str, notes: list[str]) -> Found:
     ]:
         reason = " ".join(["No step is saved for that time.", *missing])
     raise NotHeldError(f"--at {iso_time(first_us)}: {reason} {_describe_held(periods)}")
+
+
+def _with_held_loop(inputs: Inputs, moment: Period) -> Period:
+    """Reach back to when the API server stopped, if it was held then. The requests that the engine
+    has ended since were still waiting for their last tokens."""
+    first_us = moment.first_us
+    for path in inputs.series(layout.STALLS):
+        for line in b"".join(read_saved_blocks(path, Damage())).splitlines():
+            with suppress(UnreadableError):
+                stall = parse_saved(Stall, line)
+                end_us = stall.time_unix_us + 1e6 * stall.seconds
+                if stall.kind == "event_loop" and moment.first_us <= end_us:
+                    first_us = min(first_us, stall.time_unix_us)
+    return moment._replace(first_us=first_us)
 
 
 def _what_is_missing(inputs: Inputs, period: Period) -> list[str]:
