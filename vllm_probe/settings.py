@@ -77,7 +77,8 @@ class Settings(BaseSettings):
         "_MAX_MB",
         1024,
         "a whole number from 1",
-        "Cap on the probe's files in that directory, in MB. Raw records go first, then a "
+        "Cap on the probe's files in that directory, in MB; [a small or full volume]"
+        "(record.md#when-the-volume-fills) lowers it. Raw records go first, then a "
         "failed launch's last minute, then rollups, and bundles last. Other files are never "
         "touched.",
         ge=1,
