@@ -12,6 +12,7 @@ import pytest
 
 from tests.serving import checks
 from tests.serving.server import SMOLLM, Server, probe_json, until
+from vllm_probe.formats import layout
 
 PROMPTS = ("The capital of France is", "def fibonacci(n):")
 
@@ -110,7 +111,13 @@ def test_a_full_disk_loses_records_and_counts_them(server, small_disk):
 
 
 def test_a_deleted_folder_is_counted_and_made_again(server):
-    lost = server.metric("vllm_probe_dropped_total", what="records") + len(server.records())
+    def rows_in_the_open_file():
+        server.new_records(lambda: server.complete(tokens=2))
+        paths = layout.series_files(server.folder, layout.RECORDS)
+        return sum(path.read_bytes().count(b"\n") for path in paths if path.suffix == ".jsonl")
+
+    lost = until(rows_in_the_open_file, 30, "open file")
+    lost += server.metric("vllm_probe_dropped_total", what="records")
     server.folder.rename(server.directory / "doomed")
     shutil.rmtree(server.directory / "doomed")
     assert len(server.new_records(server.complete)[1]) == 8
