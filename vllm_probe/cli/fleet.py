@@ -14,14 +14,13 @@ def fleet(
     Without --since or --until, it takes each replica's last hour.
     """
     from vllm_probe.analysis.fleet import judge_fleet
-    from vllm_probe.analysis.fleet.replicas import find_replicas
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.render.fleet import show
 
     selection = Selection(since=since, until=until)
     notes = [] if selection.has_times else ["This is each replica's last hour; see --since."]
     with console.input_errors(), reading.progress_bar() as progress:
-        result = judge_fleet(*find_replicas(paths, selection, notes, progress), notes)
+        result = judge_fleet(paths, selection, notes, progress)
     if as_json:
         console.print_json(result)
     else:

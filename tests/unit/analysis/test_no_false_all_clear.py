@@ -95,6 +95,12 @@ class TestDeath:
         assert fleet["verdict"].startswith("pod failed.")
         assert [row["name"] for row in fleet["failures"]] == ["pod"]
 
+    def test_a_replica_of_another_host_that_fell_silent(self, tmp_path):
+        for number, seconds in enumerate((7200, 7230, 6)):
+            served = planted.simulate(tmp_path / f"pod-{number}", run=f"{RUN[:-1]}{number}")
+            beat(served.folder, seconds, original=False)
+        assert as_json("fleet", tmp_path)["verdict"].startswith("pod-2 went silent before")
+
     def test_a_period_before_the_kill_is_judged_by_itself(self, killed):
         assert summary(killed, "--until", iso_time(START_US + 3_000_000))["healthy"] is True
 
@@ -106,7 +112,7 @@ class TestDeath:
         write_jsonl(later / layout.STOPPING, [{"time_unix_us": START_US + 10**10, "pid": 1}])
         beat(later, 600)
         assert summary(killed.parent)["findings"][0]["kind"] == "restarted"
-        assert as_json("fleet", killed.parent)["failures"][0]["restarted"] is True
+        assert as_json("fleet", killed.parent)["failures"][0]["outcome"] == "restarted"
         assert summary(later)["healthy"] is True
         beat(later, 4000)
         assert summary(killed.parent)["healthy"] is True

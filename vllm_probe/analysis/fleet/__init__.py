@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict
 
+from vllm_probe.analysis.fleet.failures import describe_failures, fleet_failures
 from vllm_probe.analysis.fleet.ranking import MIN_REPLICAS, OUTLIER_FROM, Standing, rank
-from vllm_probe.analysis.fleet.replicas import Replica
+from vllm_probe.analysis.fleet.replicas import Replica, find_replicas
 from vllm_probe.analysis.fleet.traffic import describe_traffic, measure_traffic, usual_traffic
 from vllm_probe.analysis.history.causes import Cause, find_causes
 from vllm_probe.analysis.read.database import Row
@@ -16,7 +17,10 @@ from vllm_probe.analysis.read.differences import (
     facts_of,
     that_may_matter,
 )
-from vllm_probe.analysis.read.selection import iso_time
+from vllm_probe.analysis.read.errors import InputError
+from vllm_probe.analysis.read.history import History
+from vllm_probe.analysis.read.recording import Progress
+from vllm_probe.analysis.read.selection import Selection, iso_time
 from vllm_probe.analysis.wording import counted, percent_change
 
 _MAX_NAMED = 3
@@ -28,8 +32,17 @@ _UNKNOWN_CAUSE = Cause(
 )
 
 
-def judge_fleet(replicas: list[Replica], failures: list[Row], notes: list[str]) -> Row:
+def judge_fleet(
+    paths: Sequence[str], selection: Selection, notes: list[str], progress: Progress | None
+) -> Row:
     """What `fleet --json` prints. Each group's slowest replica comes first."""
+    history = History(paths)
+    replicas, period = find_replicas(history, selection, notes, progress)
+    failures = fleet_failures(history, period)
+    if not replicas:
+        given = f" in {selection.describe()}" if selection.has_times else ""
+        none = f"No replica has a record{given}."
+        raise InputError(" ".join([*describe_failures(failures), none, *notes]))
     by_kind = defaultdict(list)
     for replica in replicas:
         kind = replica.model, replica.card, *replica.layout
@@ -52,17 +65,10 @@ def judge_fleet(replicas: list[Replica], failures: list[Row], notes: list[str]) 
             "busy the host was. Logs of unlike cards must be given apart; launch folders say more."
         )
     lost = sum(bool(replica.totals.losses) for replica in replicas)
-    sentences = [*_describe_failures(failures), _verdict(rows, groups)]
+    sentences = [*describe_failures(failures), _verdict(rows, groups)]
     sentences += [f"{counted(lost, 'replica')} lost some data."] * bool(lost)
     found = {"failures": failures, "replicas": rows, "groups": groups, "notes": notes}
     return {"verdict": " ".join(sentences)} | found
-
-
-def _describe_failures(failures: list[Row]) -> Iterator[str]:
-    for restarted, outcome in ((False, "failed"), (True, "failed, and started again")):
-        if names := list(dict.fromkeys(f["name"] for f in failures if f["restarted"] == restarted)):
-            more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
-            yield f"{', '.join(names[:_MAX_NAMED])}{more} {outcome}."
 
 
 def _judge_group(members: list[Replica]) -> list[Row]:

@@ -10,12 +10,9 @@ from vllm_probe.analysis.history.captures import Captured, captures_of
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
-from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.errors import STDIN, InputError
-from vllm_probe.analysis.read.failures import LoggedFailures, find_failures
+from vllm_probe.analysis.read.errors import STDIN
 from vllm_probe.analysis.read.history import History, SavedLaunch, extent, within
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
-from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.rollups import rollups_of_log
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
@@ -72,13 +69,12 @@ class _Found:
 
 
 def find_replicas(
-    paths: Sequence[str], selection: Selection, notes: list[str], progress: Progress | None
-) -> tuple[list[Replica], list[Row]]:
+    history: History, selection: Selection, notes: list[str], progress: Progress | None
+) -> tuple[list[Replica], Period]:
     """Without a period, those that ran last in each place, and the last hour of each.
 
-    Also returns the failures, since a server that has died may have left no record at all.
+    Also returns the period that the selection stands for.
     """
-    history = History(paths)
     notes += [note for note in history.inputs.notes if not note.startswith("Read ")]
     logs = {path: rollups_of_log(path, notes) for path in history.inputs.files}
     if empty := [str(path) for path, rollups in logs.items() if not rollups]:
@@ -96,34 +92,13 @@ def find_replicas(
             if not any(other.launch for other in found[run]):
                 found[run].append(each)
     replicas = [each for run, places in found.items() for each in _engines(run, places, period)]
-    failures = _failures(history, period)
-    if not replicas:
-        notes[:0] = [f"{failure['name']}: {failure['text']}" for failure in failures[:1]]
-        given = f" in {selection.describe()}" if selection.has_times else ""
-        raise InputError(" ".join([f"No replica has a record{given}.", *notes]))
     replicas = _named_apart(replicas)
     for replica in replicas:
         notes += [f"{replica.name}: {text}" for text in describe_losses(replica.totals.losses)]
-    return replicas, failures
+    return replicas, period
 
 
-def _failures(history: History, period: Period) -> list[Row]:
-    """Each has the `name` of its place. Those that nothing has replaced come first."""
-    inputs, found = history.inputs, []
-    for server in history.servers:
-        folders = [f for each in server for f in each.folders if f in inputs.folders]
-        directories = [each for each in inputs.directories if each == folders[0].parent]
-        own = find_failures(Inputs(folders, directories=directories), period)
-        found += [{"name": _place(server)} | failure.as_json() for failure in own]
-    for path in filter(Path.is_file, inputs.files):
-        logged = LoggedFailures()
-        for block in read_blocks(path, Damage()):
-            logged.add(block)
-        found += [{"name": path.name} | failure.as_json() for failure in logged.failures]
-    return sorted(found, key=lambda failure: bool(failure["restarted"]))
-
-
-def _place(server: list[SavedLaunch]) -> str:
+def place_of(server: list[SavedLaunch]) -> str:
     folder = server[-1].folders[0].absolute()
     return _short_name(folder.parent if layout.LAUNCH_FOLDER.fullmatch(folder.name) else folder)
 
@@ -132,7 +107,7 @@ def _of_server(
     server: list[SavedLaunch], period: Period, notes: list[str]
 ) -> list[tuple[str, _Found]]:
     """Replicas can share a directory. One that had ended when the newest began was replaced."""
-    place, wanted = _place(server), period
+    place, wanted = place_of(server), period
     if period == ALL_TIME:
         newest = next(filter(None, (each.held for each in reversed(server))), None)
         wanted = Period(newest.first_us, ALL_TIME.last_us) if newest else period

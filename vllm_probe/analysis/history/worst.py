@@ -127,16 +127,14 @@ def longest_waits_s(totals: Totals) -> tuple[dict[str, float], bool]:
     """
     steps, kinds = totals.steps, {cause: kind for kind, cause in _CAUSES.items()}
     longest = dict.fromkeys(_CAUSES, 0.0) | {"stalls": totals.api_delays.max_late_us / 1e6}
+    usual_s = (steps.token_gaps.quantile_ms(0.5) or 0) / 1000
     for rollup in (r for own in totals.by_source(layout.SCHEDULER).values() for r in own):
         own = rollup.read(Steps)
         for each in own.worst:
             longest[kinds[each.cause]] = max(longest[kinds[each.cause]], each.excess_ms / 1000)
         # A rollup keeps no step for a preempted request's wait, or for one in its first steps.
-        gap_s, usual_s = (
-            own.token_gaps.max_ms / 1000,
-            (steps.token_gaps.quantile_ms(0.5) or 0) / 1000,
-        )
-        if gap_s >= slow_from_s(usual_s) and all(each.ms < 900 * gap_s for each in own.worst):
+        gap_s, kept_s = own.token_gaps.max_ms / 1000, [each.ms / 1000 for each in own.worst]
+        if gap_s >= slow_from_s(usual_s) and max(kept_s, default=0) < 0.9 * gap_s:
             kind = "preemption" if steps.preemptions and "kv_cache" in own.queued_us else "gap"
             longest[kind] = max(longest.get(kind, 0), gap_s - usual_s)
     hosts = (r.read(HostTimes) for own in totals.by_source(layout.HOST).values() for r in own)

@@ -12,7 +12,7 @@ from vllm_probe.analysis.read.recording import Recording, load
 from vllm_probe.analysis.read.selection import Period, iso_time
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.why.causes import describe_step, explain_part, explain_wait_in_api_server
-from vllm_probe.analysis.why.parts import Steps, divide
+from vllm_probe.analysis.why.parts import Steps, divide, waits_in_api_server
 from vllm_probe.analysis.why.search import Found, was_pruned
 from vllm_probe.analysis.wording import duration, time_of_day
 from vllm_probe.formats import layout
@@ -39,7 +39,9 @@ _STEPS_AT = f"""
 SELECT {_STEP} FROM all_step_times s WHERE end_unix_us >= $first AND unix_us <= $last
 ORDER BY interval_ms DESC, end_us LIMIT {_SHOWN}
 """
-_LATE_STEPS = "FROM late_steps WHERE late_ms > 0 AND end_us BETWEEN $first AND $last"
+_LATE_STEPS = (
+    "FROM late_steps WHERE late_ms > 0 AND end_us BETWEEN $first AND $last ORDER BY end_us"
+)
 _PAUSES = {"event_loop": "the API server's event loop was held", "gc": "garbage collection ran"}
 
 
@@ -65,8 +67,13 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Row:
     for step in recording.database.stream(_STEPS, first=steady.first_us, last=steady.last_us):
         by_engine[step["run"], step["dp_rank"]].append(step)
     steps = defaultdict(lambda: Steps([]), {key: Steps(own) for key, own in by_engine.items()})
-    late = recording.database.rows(_LATE_STEPS, first=steady.first_us, last=steady.last_us)
-    requests = [_request(row, steps[row.run, row.dp_rank], late, recording) for row in rows]
+    late = defaultdict(list)
+    for step in recording.database.stream(_LATE_STEPS, first=steady.first_us, last=steady.last_us):
+        late[step["run"], step["dp_rank"]].append(step)
+    requests = [
+        _request(row, steps[row.run, row.dp_rank], late[row.run, row.dp_rank], recording)
+        for row in rows
+    ]
     requests.sort(key=lambda request: -request["total_ms"])
     lost = describe_losses(find_losses(inputs.folders, period))
     failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
@@ -100,21 +107,7 @@ def _check_held(found: Found, rows: list[RequestRow], notes: list[str]) -> None:
 
 def _request(row: RequestRow, steps: Steps, late_steps: list[Row], recording: Recording) -> Row:
     """The engine's times, with the waits of its first and last tokens in the API server added."""
-    end_us, first_us = (
-        row.monotonic_us + row.end_us,
-        row.monotonic_us + (row.first_token_us or row.end_us),
-    )
-    late = [
-        step
-        for step in late_steps
-        if (step["run"], step["dp_rank"]) == (row.run, row.dp_rank)
-        and first_us <= step["end_us"] <= end_us
-    ]
-    first_ms, last_ms = (
-        next((step["late_ms"] for step in late if step["end_us"] == at_us), 0)
-        for at_us in (first_us, end_us)
-    )
-    longest = max(late, key=lambda step: step["late_ms"], default=None)
+    first_ms, last_ms, longest = waits_in_api_server(row, late_steps)
     total_ms, parts = round(row.end_us / 1000 + last_ms, 3), divide(row, steps)
     parts["other"] = round(parts["other"] + last_ms, 3)
     largest, delay = (max(names, key=lambda name: parts[name]) for names in (parts, _DELAYS))
@@ -123,18 +116,15 @@ def _request(row: RequestRow, steps: Steps, late_steps: list[Row], recording: Re
     explained = dict.fromkeys([main, largest, *[delay] * (parts[delay] >= 1000 * advice.FREEZE_S)])
     causes = {name: explain_part(name, row, steps, recording.flags) for name in explained}
     life = Period(row.time_unix_us, row.time_unix_us + round(1000 * total_ms))
-    if longest and longest["late_ms"] >= (
-        _MAIN_MS if "other" in causes else 1000 * advice.FREEZE_S
-    ):
+    shown_from_ms = _MAIN_MS if "other" in causes else 1000 * advice.FREEZE_S
+    if longest and longest["late_ms"] >= shown_from_ms:
         causes["other"] = explain_wait_in_api_server(longest, _during(recording.stalls, life))
     return {
         "run": row.run,
         "dp_rank": row.dp_rank,
         "arrived": iso_time(row.time_unix_us),
         "total_ms": total_ms,
-        "first_token_ms": None
-        if row.first_token_us is None
-        else round(row.first_token_us / 1000 + first_ms, 3),
+        "first_token_ms": row.first_token_us and round(row.first_token_us / 1000 + first_ms, 3),
         "prompt_tokens": row.prompt_tokens,
         "output_tokens": row.output_tokens,
         "finish": row.finish,

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
+from operator import itemgetter
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.selection import Period
@@ -92,6 +93,19 @@ def own_share(request: RequestRow, steps: Steps, period: Period) -> float:
     """How much of the prefill in a period of its `prefill` stage was the request's own."""
     tokens = steps.total("prefill_tokens", period)
     return max(0, min(1, (request.prompt_tokens - request.cached_tokens) / tokens)) if tokens else 1
+
+
+def waits_in_api_server(request: RequestRow, late: list[Row]) -> tuple[float, float, Row | None]:
+    """How many ms its first and its last token waited there, and the step whose token waited most.
+
+    `late` has its engine's rows of `late_steps`, in order.
+    """
+    first_us = request.monotonic_us + (request.first_token_us or request.end_us)
+    last_us, end = request.monotonic_us + request.end_us, itemgetter("end_us")
+    own = late[bisect_left(late, first_us, key=end) : bisect_right(late, last_us, key=end)]
+    at_ends = {step["end_us"]: step["late_ms"] for step in own[:1] + own[-1:]}
+    longest = max(own, key=itemgetter("late_ms"), default=None)
+    return at_ends.get(first_us, 0), at_ends.get(last_us, 0), longest
 
 
 def divide(request: RequestRow, steps: Steps) -> dict[str, float]:
