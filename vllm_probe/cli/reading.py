@@ -63,9 +63,12 @@ def recording(
     """Raw records, for a command that rollups cannot serve."""
     from vllm_probe.analysis.history.summary import load_part
     from vllm_probe.analysis.read.history import History
+    from vllm_probe.analysis.read.losses import describe_losses
 
     with workspace() as (database, progress):
-        yield load_part(database, History(paths).select(selection), progress, verbatim=verbatim)
+        loaded = load_part(database, History(paths).select(selection), progress, verbatim=verbatim)
+        loaded.notes += describe_losses(loaded.losses)
+        yield loaded
 
 
 def traces(paths: Sequence[str], selection: "Selection | None" = None) -> "Fold | None":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import msgspec
@@ -179,6 +180,11 @@ class TestLostData:
         command("stalls", holed, "--allow", "none=0", status=2)
         assert any(lost["text"] in note for note in as_json("fleet", holed)["notes"])
 
+    def test_an_export_names_it(self, holed, tmp_path):
+        assert (
+            "Data was lost for 70.0 s" in command("export", holed, "-o", tmp_path / "a.csv").stderr
+        )
+
     def test_another_period_is_whole(self, holed):
         since = "--since", iso_time(self.LAST_US + 10**6)
         assert summary(holed, *since)["lost"] == []
@@ -318,6 +324,12 @@ class TestFrozenApiServer:
         found = as_json("why", served.folder, "--at", iso_time(START_US + 4_900_000))["requests"]
         waiting = [r for r in served.requests if r.arrival_us <= 4_900_000 <= r.chunks_us[-1]]
         assert len(found) == len(waiting)
+
+    def test_the_page_plots_it(self, served, tmp_path):
+        command("report", served.folder, "-o", tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text()
+        for wait in ("3.00 s between tokens", r"2\.\d+ s to the first token"):
+            assert re.search(rf"{wait}, from [\d:.]+ UTC..Cause: a wait in the API server", page)
 
     def test_rollups_keep_it(self, served):
         found = summary(roll_up(served.folder))

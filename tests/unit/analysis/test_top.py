@@ -84,6 +84,8 @@ def view(*snapshots, name="a"):
         (planted.FEW_BLOCKS, HEADLINES["preemption"], "--kv-cache-dtype"),
         (planted.FEW_SEQS, HEADLINES["queueing"], "--max-num-seqs 4 (now 2)"),
         (planted.GAP, HEADLINES["gap"], "vllm-probe stalls"),
+        # One freeze, which is under the share that makes a cause a finding.
+        ({"requests": 600, "pause": ("gap", 10.0, 1.5)}, HEADLINES["gap"], "at least 1.50 s"),
     ],
 )
 def test_the_present_finding_is_at_the_top_in_80_columns(worker, knobs, headline, advised):

@@ -6,6 +6,7 @@ Each dot has a `series`, its length `ms`, and its start as `at_us` (steady) and 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_requests
 from vllm_probe.analysis.read.recording import Recording
+from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
 
 SLICES = 300
 # So many of the longest are always drawn, even if they fall in one slice.
@@ -20,8 +21,14 @@ _STEP = """run, dp_rank, step, forward_step, requests, prefill_tokens, decode_to
 
 _TOKEN_GAPS = f"""
 SELECT *, end_us - (1000 * ms)::BIGINT AS at_us, end_unix_us - (1000 * ms)::BIGINT AS unix_us FROM (
-    SELECT {_STEP}, end_us, end_unix_us, streams, cause AS series, token_gap_ms AS ms
-    FROM step_times WHERE token_gap_ms IS NOT NULL
+    SELECT {_STEP}, end_us + late_us AS end_us, end_unix_us + late_us AS end_unix_us, streams,
+        if(added_ms >= greatest(token_gap_ms, {API_DELAY_FROM_US / 1000}), 'api_server', cause)
+            AS series,
+        token_gap_ms + greatest(0, coalesce(added_ms, 0)) AS ms
+    FROM (
+        SELECT s.*, added_ms, (1000 * coalesce(waited_ms, 0))::BIGINT AS late_us
+        FROM step_times s LEFT JOIN late_steps USING (run, dp_rank, step)
+    ) WHERE token_gap_ms IS NOT NULL
     UNION ALL
     SELECT {_STEP}, end_us, end_unix_us, 1, 'preempted', unnest(resumed_gaps_us) / 1000
     FROM step_times JOIN (
@@ -43,7 +50,8 @@ awaited AS (
     QUALIFY row_number() OVER (
         PARTITION BY dot ORDER BY end_us - greatest(start_us, at_us) DESC, step) = 1
 )
-SELECT * REPLACE (if(queue_ms > ms / 2, 'queued', coalesce(cause, 'unknown')) AS series)
+SELECT * REPLACE (CASE WHEN queue_ms > ms / 2 THEN 'queued' WHEN late_ms > ms / 2 THEN 'api_server'
+    ELSE coalesce(cause, 'unknown') END AS series)
 FROM drawn LEFT JOIN longest USING (dot, run, dp_rank) ORDER BY at_us, ms
 """
 
@@ -68,10 +76,13 @@ def first_tokens(recording: Recording) -> list[Row]:
     """Waits for a first token, each with the step that held it longest. The series is the cause."""
     make_requests(recording)
     waits = f"""
-        SELECT run, dp_rank, '' AS series, first_token_us / 1000 AS ms, steady_us AS at_us,
-            time_unix_us AS unix_us, (scheduled_us - queued_us) / 1000 AS queue_ms, prompt_tokens,
-            first_step, first_token_step
-        FROM requests WHERE {recording.window.sql("time_unix_us", "steady_us", "first_token_us")}
+        SELECT run, dp_rank, '' AS series, first_token_us / 1000 + coalesce(late_ms, 0) AS ms,
+            late_ms, steady_us AS at_us, time_unix_us AS unix_us, prompt_tokens, first_step,
+            first_token_step, (scheduled_us - queued_us) / 1000 AS queue_ms
+        FROM requests LEFT JOIN (
+            SELECT run, dp_rank, step AS first_token_step, late_ms FROM late_steps
+        ) USING (run, dp_rank, first_token_step)
+        WHERE {recording.window.sql("time_unix_us", "steady_us", "first_token_us")}
             AND first_token_us IS NOT NULL"""
     return recording.database.rows(_FIRST_TOKENS.format(chosen=_chosen(waits)))
 

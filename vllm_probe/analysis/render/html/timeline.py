@@ -28,6 +28,7 @@ _CAUSES = {
     "host": (STEP_CAUSES["host"], "teal"),
     "suspended": (STEP_CAUSES["suspended"], "red"),
     "gap": (STEP_CAUSES["gap"], "red"),
+    "api_server": ("a wait in the API server", "red"),
     "slow_forward": (STEP_CAUSES["slow_forward"], "amber"),
     "compile": (STEP_CAUSES["compile"], "amber"),
     "cold": (STEP_CAUSES["cold"], "grey"),
