@@ -6,13 +6,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from vllm_probe.agent.metrics.counters import Counters
-from vllm_probe.formats.loss import Loss, Losses, LossReason
+from vllm_probe.formats.loss import JOIN_US, Loss, Losses, LossReason
 
 # The file has this size from the start and is overwritten in place, which needs no free space.
 _FILE_BYTES = 8192
 _MAX_LOSSES = 56
-# Losses that are no further apart are one.
-_JOIN_US = 2_000_000
 
 
 class LossLog:
@@ -52,7 +50,7 @@ class LossLog:
             if (earlier.series, earlier.reason) == (later.series, later.reason)
         ]
         apart_us, place = min(pairs, default=(None, 0))
-        if apart_us is not None and (apart_us <= _JOIN_US or len(self._losses) > _MAX_LOSSES):
+        if apart_us is not None and (apart_us <= JOIN_US or len(self._losses) > _MAX_LOSSES):
             earlier, later = self._losses[place], self._losses.pop(place + 1)
             earlier.rows += later.rows
             earlier.last_us = max(earlier.last_us, later.last_us)

@@ -6,6 +6,9 @@ from vllm_probe.formats.base import Saved
 
 LossReason = Literal["disk_full", "disk_error", "disk_slow", "deleted", "overload"]
 
+# Losses that are no further apart are one, to the process that saves them and to a report.
+JOIN_US = 2_000_000
+
 
 class Loss(Saved):
     # One of layout.SERIES, or `rollups`.

@@ -9,12 +9,11 @@ from pathlib import Path
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time
 from vllm_probe.formats import layout
-from vllm_probe.formats.loss import Loss, Losses
+from vllm_probe.formats.loss import JOIN_US, Loss, Losses
 from vllm_probe.formats.reading import read_matching
 from vllm_probe.formats.rollup import Rollup
 from vllm_probe.formats.state import State
 
-_JOIN_US = 2_000_000
 _MAX_TIME_US = 10**17
 _MOST_DESCRIBED = 3
 _NO_PERIOD, _NOT_KEPT = "unknown", "not_kept"
@@ -78,7 +77,7 @@ def find_losses(
         # A lost rollup is made again from the raw rows, and shows in `_skipped` if those are gone.
         if not (is_valid and loss.series in _ROWS and period.overlaps(*own.period)):
             continue
-        if joined and loss.first_us - (last := joined[-1]).period.last_us <= _JOIN_US:
+        if joined and loss.first_us - (last := joined[-1]).period.last_us <= JOIN_US:
             whole = Period(last.period.first_us, max(last.period.last_us, loss.last_us))
             # Rows that a rollup skips are counted already, if their process counted them.
             rows = Counter(last.rows) + Counter(own.rows)
