@@ -13,6 +13,9 @@ SCHEMA: Literal["bi100-profile-event-v1"] = "bi100-profile-event-v1"
 
 Value = bool | int | str
 Count = Annotated[int, msgspec.Meta(ge=0)]
+# A sum over a batch, which 32 bits may not hold.
+MAX_SUM = 10**15
+Sum = Annotated[int, msgspec.Meta(ge=0, le=MAX_SUM)]
 Calls = Annotated[int, msgspec.Meta(ge=1)]
 Milliseconds = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -69,6 +72,9 @@ class Metadata(msgspec.Struct, omit_defaults=True, gc=False):
     mlp_bytes: int | None = None
     step_flops: int | None = None
     step_bytes: int | None = None
+    # As in `SchedulerStep`.
+    decode_context: Sum | None = None
+    prefill_attention: Sum | None = None
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, gc=False):

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from vllm_probe.formats.base import Saved
-from vllm_probe.formats.record import Count
+from vllm_probe.formats.record import Count, Sum
 
 # What kept waiting requests out of a step. `other` is a wait for a grammar, a LoRA slot, a remote
 # KV cache or the encoder, or a paused scheduler.
@@ -16,7 +16,7 @@ QUEUE_LIMITS = ("max_num_seqs", "kv_cache", "token_budget", "other")
 
 
 class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
-    """A count that is left out is 0."""
+    """A key that is left out has its default."""
 
     run: str
     dp_rank: Count
@@ -58,6 +58,14 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     accepted_drafts: Count = 0
     # Time in building structured output's token masks. It overlaps the forward.
     grammar_us: Count = 0
+    # The summed context of the decoding requests, before this step. None where it was not
+    # recorded, and then the next three are not known either.
+    decode_context: Sum | None = None
+    # A step with no prefill leaves these out. They are the number of prefill chunks, the summed
+    # context before them, and the sum of each one's length * (context + length / 2).
+    prefills: Count | None = None
+    prefill_context: Sum | None = None
+    prefill_attention: Sum | None = None
 
 
 class Engine(Saved):

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import inspect
 
-from vllm_probe.formats.record import Metadata, Region
+from vllm_probe.formats.record import MAX_SUM, Metadata, Region
 
 _SQL_TYPES: dict[type[inspect.Type], str] = {
     inspect.BoolType: "BOOLEAN",
@@ -28,7 +28,7 @@ def _sql_type(name: str, info: inspect.Type) -> str:
         return _sql_type(name, info.item_types[0]) + "[]"
     if isinstance(info, inspect.IntType) and info.ge is not None and info.ge >= 0:
         # 32 bits of microseconds are only 71 minutes.
-        return "UBIGINT" if name.endswith("_us") else "UINTEGER"
+        return "UBIGINT" if name.endswith("_us") or info.le == MAX_SUM else "UINTEGER"
     return _SQL_TYPES[type(info)]
 
 
@@ -38,7 +38,7 @@ def struct_type(types: dict[str, str]) -> str:
 
 def _column(name: str, sql_type: str) -> tuple[str, str]:
     value = f'm."{name}"'
-    if sql_type == "UBIGINT":
+    if sql_type == "UBIGINT" and name.endswith("_us"):
         return name.removesuffix(
             "_us"
         ) + "_ms", f"CASE WHEN {value} <= 1e15 THEN {value} / 1000 END"

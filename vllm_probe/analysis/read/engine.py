@@ -22,6 +22,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.reading import read_matching
+from vllm_probe.formats.record import MAX_SUM, Sum
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
 
@@ -166,6 +167,7 @@ def _select(format: type[msgspec.Struct], types: dict[str, str]) -> str:
             check = f"{name} BETWEEN 0 AND 1"
         elif types[field.name] == "BIGINT":
             most = _MAX_DURATION_US if field.name.endswith(("_us", "step")) else 2**31 - 1
+            most = MAX_SUM if field.type == Sum | None else most
             check = f"{name} BETWEEN 0 AND {_MAX_CLOCK_US if field.name in _CLOCKS else most}"
             value = f"coalesce({name}, 0)" if field.default == 0 else name
         values.append(value)
