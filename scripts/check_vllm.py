@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from scripts.vllm_source import NotVllm, Source
 from vllm_probe.adapters import table
-from vllm_probe.adapters.releases import release_of
+from vllm_probe.formats.releases import FLAGS, release_of
 
 # The releases that scripts/test.sh serves with.
 SERVED = {
@@ -49,7 +49,7 @@ def check(source: Source, version: str | None) -> Result:
         return Result(name, supported=False)
     of_vllm = [entry for entry in table.TABLE if entry.places[0].module.startswith("vllm.")]
     entries = [entry for entry in of_vllm if release in entry.releases]
-    flags = [flag for flag, releases in table.FLAGS.items() if release in releases]
+    flags = [flag for flag, releases in FLAGS.items() if release in releases]
     problems = [e.complaint for e in entries if not any(source.defines(*at) for at in e.places)]
     problems += [f"It has no {f}, which advice names." for f in flags if not source.has_flag(f)]
     features = {entry.feature for entry in table.TABLE if release in entry.releases}

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from vllm_probe.timing.tape import ALWAYS_TIMED
+from vllm_probe.formats.names import ALWAYS_TIMED
 
 PREFIX = "BI100_PROFILE"
 _ENVIRONMENT = os.environb._data  # type: ignore[attr-defined]

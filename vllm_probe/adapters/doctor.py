@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_probe.adapters import installed, table, vendor
-from vllm_probe.adapters.releases import release_of
 from vllm_probe.adapters.visibility import typical_modes
 from vllm_probe.agent.peers import SHM
 from vllm_probe.agent.segment import SEGMENT_BYTES
 from vllm_probe.formats.launch import Visibility
+from vllm_probe.formats.releases import release_of
 from vllm_probe.settings import Settings, SettingsError, load_settings, unknown_variable_warnings
 from vllm_probe.stacks import read_from_outside
 

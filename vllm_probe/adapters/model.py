@@ -17,11 +17,12 @@ from vllm_probe.adapters.visibility import Configuration, visibility
 from vllm_probe.agent.agent import Agent
 from vllm_probe.agent.recorder import Recorder
 from vllm_probe.crash.nan import NanCheck
+from vllm_probe.formats.names import LINEAR_ATTENTION
 from vllm_probe.timing import graphs
 from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.profiler import Annotation
-from vllm_probe.timing.structure import LINEAR_ATTENTION, Seam
+from vllm_probe.timing.structure import Seam
 
 _LAST_PHASES = ("compile_or_warm_up_model", "initialize_cache")
 

@@ -9,9 +9,10 @@ from vllm_probe.adapters import table
 from vllm_probe.adapters.patches import PATCHES
 from vllm_probe.adapters.steps import with_sync_timer
 from vllm_probe.agent.agent import current_agent
+from vllm_probe.formats.names import MODEL
 from vllm_probe.timing import dynamo
 from vllm_probe.timing.steps import Call, ForwardTape, Steps
-from vllm_probe.timing.tape import MODEL, current
+from vllm_probe.timing.tape import current
 
 # Reads the graph mode and the padded token count from a call's arguments.
 ReadPadding = Callable[[tuple[Any, ...], dict[str, Any]], tuple[str, int | None]]

@@ -7,16 +7,12 @@ from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters.patches import Patches, name_on
+from vllm_probe.formats.names import ALL_REDUCE, EMBED, FINAL_NORM, MOE, NORMS
 from vllm_probe.timing.blocks import compiled_blocks
 from vllm_probe.timing.generated import Call
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.marks import Fault, Plan, Survey
 from vllm_probe.timing.structure import (
-    ALL_REDUCE,
-    EMBED,
-    FINAL_NORM,
-    MOE,
-    NORMS,
     Seam,
     find_seams,
     has_projections_outside_blocks,

@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm_probe.adapters.startup import manual
 from vllm_probe.agent.recorder import Describe, Recorder
+from vllm_probe.formats.names import EXECUTE
 from vllm_probe.timing.layers import timed
 from vllm_probe.timing.steps import EXECUTE_EDGE, Call
-from vllm_probe.timing.tape import EXECUTE
 
 
 def with_sync_timer(region: str, call: Call) -> Call:

@@ -1,5 +1,6 @@
-"""The one table of what the probe patches in vLLM, the fields that it reads, and the flags that it
-advises. A new release of vLLM is an edit here.
+"""The one table of what the probe patches in vLLM, and the fields that it reads.
+
+A new release of vLLM is an edit here, and in formats/releases.py if its flags changed.
 
 Every patch is applied through an entry. A server and `vllm-probe doctor` check the entries against
 the installed vLLM, and scripts/check_vllm.py checks them against any wheel or source tree.
@@ -8,7 +9,7 @@ the installed vLLM, and scripts/check_vllm.py checks them against any wheel or s
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_probe.adapters.releases import Release, Releases
+from vllm_probe.formats.releases import Release, Releases
 
 V0 = Releases(gone_in="0.6.4")
 V1 = Releases(since="0.10.2")
@@ -398,39 +399,3 @@ _add_fields(
     "vllm.v1.engine.utils:CoreEngineActorManager",
     "local_engine_actors remote_engine_actors",
 )
-
-# Every flag and variable of vLLM's that advice names. Those in `_ALL` are there from 0.4 on.
-FLAGS: dict[str, Releases] = {
-    **dict.fromkeys(
-        """--api-key --chat-template --disable-custom-all-reduce --dtype --enable-chunked-prefill
-        --enforce-eager --gpu-memory-utilization --host --kv-cache-dtype --lora-modules
-        --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens --max-num-seqs
-        --num-gpu-blocks-override --pipeline-parallel-size --port --quantization --revision
-        --served-model-name --tensor-parallel-size --tokenizer --trust-remote-code VLLM_API_KEY
-        VLLM_CACHE_ROOT VLLM_CPU_KVCACHE_SPACE VLLM_HOST_IP VLLM_PORT""".split(),  # noqa: SIM905
-        _ALL,
-    ),
-    "-cc.mode": Releases("0.12"),
-    "--async-scheduling": Releases("0.10"),
-    "--attention-backend": Releases("0.13"),
-    "--cpu-offload-gb": Releases("0.5.3"),
-    "--cuda-graph-sizes": Releases("0.9", "0.11.1"),
-    "--enable-auto-tool-choice": Releases("0.6"),
-    "--enable-expert-parallel": Releases("0.8"),
-    "--headless": Releases("0.9"),
-    "--kv-cache-memory-bytes": Releases("0.10.2"),
-    "--limit-mm-per-prompt": Releases("0.5.5"),
-    "--long-prefill-token-threshold": Releases("0.8"),
-    "--max-cudagraph-capture-size": Releases("0.11.1"),
-    "--mm-processor-cache-gb": Releases("0.10.1"),
-    "--model-impl": Releases("0.7.2"),
-    "--swap-space": Releases(gone_in="0.18"),
-    "--tool-call-parser": Releases("0.6"),
-    "VLLM_ATTENTION_BACKEND": Releases(gone_in="0.13"),
-    "VLLM_ENGINE_ITERATION_TIMEOUT_S": Releases(gone_in="0.10"),
-    "VLLM_ENGINE_READY_TIMEOUT_S": Releases("0.14"),
-    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": Releases("0.10"),
-    "VLLM_USE_FLASHINFER_SAMPLER": Releases("0.6"),
-    "VLLM_USE_V1": Releases("0.6.4", "0.11.1"),
-    "VLLM_WORKER_MULTIPROC_METHOD": Releases("0.4.3"),
-}

@@ -10,10 +10,10 @@ from vllm_probe.adapters.startup import manual
 from vllm_probe.adapters.steps import with_sync_timer, wrap_whole_step
 from vllm_probe.agent.agent import current_agent
 from vllm_probe.agent.recorder import Recorder
+from vllm_probe.formats.names import EXECUTE, SAMPLE
 from vllm_probe.manual import in_startup
 from vllm_probe.timing.ring import Batch
 from vllm_probe.timing.steps import EXECUTE_EDGE, SAMPLE_EDGE, Call
-from vllm_probe.timing.tape import EXECUTE, SAMPLE
 
 
 def has_sampling_half(worker: Any) -> bool:

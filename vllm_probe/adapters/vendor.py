@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from vllm_probe.adapters import table
-from vllm_probe.adapters.releases import Release, release_of
 from vllm_probe.agent.log import ServerLog
+from vllm_probe.formats.releases import Release, release_of
 
 NOTICE = (
     "This vLLM has its own vllm.bi100_profile, which numbers its own [BI100_PROFILE_EVENT] lines. "

@@ -4,9 +4,18 @@ from dataclasses import dataclass
 
 from vllm_probe.adapters import table, vendor
 from vllm_probe.formats.launch import Visibility
+from vllm_probe.formats.names import (
+    ALWAYS_TIMED,
+    ATTENTION,
+    ATTENTION_KERNEL,
+    EMBED,
+    FINAL_NORM,
+    MLP,
+    NORMS,
+    SAMPLE,
+)
+from vllm_probe.formats.releases import FLAGS
 from vllm_probe.settings import Settings
-from vllm_probe.timing.structure import ATTENTION, ATTENTION_KERNEL, EMBED, FINAL_NORM, MLP, NORMS
-from vllm_probe.timing.tape import ALWAYS_TIMED, SAMPLE
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ def _mode_advice(configuration: Configuration) -> list[str]:
     advice = []
     if configuration.obstacle:
         cure = "--enforce-eager would time its layers, at the cost of its fused kernels and graphs."
-        if vendor.release() in table.FLAGS["-cc.mode"]:
+        if vendor.release() in FLAGS["-cc.mode"]:
             keeps = " and keep the graphs" if configuration.graphs != "none" else ""
             cure = f"-cc.mode=none would time its layers{keeps}, at the cost of its fused kernels."
         advice.append(

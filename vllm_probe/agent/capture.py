@@ -22,12 +22,12 @@ from vllm_probe.formats.capture import (
     TraceFacts,
     read_request,
 )
+from vllm_probe.formats.names import PHASES, SAMPLE, SERVING_PHASES
 from vllm_probe.redact.messages import describe_error
 from vllm_probe.timing import profiler
 from vllm_probe.timing.layers import LayerWrappers, timed
-from vllm_probe.timing.ring import HEAD, PHASES, SERVING_PHASES
+from vllm_probe.timing.ring import HEAD
 from vllm_probe.timing.steps import EXECUTE_EDGE, Call, ReadWork, Steps
-from vllm_probe.timing.tape import SAMPLE
 
 if TYPE_CHECKING:
     from vllm_probe.agent.agent import Agent

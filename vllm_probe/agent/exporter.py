@@ -15,13 +15,13 @@ from vllm_probe.agent.records import Finished, RowReader
 from vllm_probe.agent.series import Rows
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.formats import layout
+from vllm_probe.formats.names import GRAPH_MODES, MODEL, PHASES
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
 from vllm_probe.rollups.forwards import with_facts
 from vllm_probe.stalls.slow_forward import SlowForwards
-from vllm_probe.timing.ring import BUSY, DETAIL, GRAPH_MODES, HEAD, PHASES, RUNNING, TAIL
+from vllm_probe.timing.ring import BUSY, DETAIL, HEAD, RUNNING, TAIL
 from vllm_probe.timing.steps import DETAILED_AT_FIRST, Steps
-from vllm_probe.timing.tape import MODEL
 
 if TYPE_CHECKING:
     from vllm_probe.agent.agent import Agent

@@ -14,8 +14,9 @@ from vllm_probe.agent.state import save_states
 from vllm_probe.crash.brief import FAILURE_TAG
 from vllm_probe.crash.serving import HUNG_AT_STOP_S, hang_bundle, note_finished
 from vllm_probe.crash.stacks import RankStacks
+from vllm_probe.formats.names import PHASES
 from vllm_probe.stacks import read_from_outside
-from vllm_probe.timing.ring import PHASES, Unfinished
+from vllm_probe.timing.ring import Unfinished
 
 if TYPE_CHECKING:
     from vllm_probe.agent.agent import Agent

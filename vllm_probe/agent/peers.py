@@ -18,10 +18,11 @@ from vllm_probe.agent import inbox
 from vllm_probe.agent.inbox import Inbox
 from vllm_probe.agent.metrics.exposition import Reading
 from vllm_probe.agent.segment import Level, Segment, Stamp
+from vllm_probe.formats.names import PHASES
 from vllm_probe.formats.reading import parse_saved
 from vllm_probe.formats.state import InFlight, State
 from vllm_probe.stalls.suspension import SUSPENDED_STATUSES
-from vllm_probe.timing.ring import PHASES, Unfinished
+from vllm_probe.timing.ring import Unfinished
 
 SHM = Path("/dev/shm")
 # Not `vllm-probe-`: the first release opens every name like that, and would block on a pipe.

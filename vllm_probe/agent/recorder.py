@@ -12,12 +12,13 @@ from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.peers import describe_in_flight
 from vllm_probe.agent.segment import Stamp
 from vllm_probe.crash.nan import NanCheck
+from vllm_probe.formats.names import SERVING_PHASES
 from vllm_probe.formats.state import InFlight
 from vllm_probe.settings import in_vendor_warm_up
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.clocks import Clock, CudaClock, HostClock
 from vllm_probe.timing.graphs import GraphTiming
-from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, SERVING_PHASES, TAIL, Batch, Unfinished
+from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, TAIL, Batch, Unfinished
 from vllm_probe.timing.steps import EXECUTE_EDGE, Steps
 
 if TYPE_CHECKING:

@@ -7,22 +7,14 @@ from typing import Any
 import msgspec
 
 from vllm_probe.agent.launch import Identity
+from vllm_probe.formats.names import EXECUTE, GRAPH_MODES, MODEL, PHASES, SAMPLE
 from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
 from vllm_probe.stalls.garbage import GcLog, Pass
 from vllm_probe.timing.clocks import CudaClock
-from vllm_probe.timing.ring import (
-    DETAIL,
-    FIRST_EDGE_CELL,
-    GRAPH_MODES,
-    HEAD,
-    PHASES,
-    ROWS,
-    TAIL,
-    Row,
-)
+from vllm_probe.timing.ring import DETAIL, FIRST_EDGE_CELL, HEAD, ROWS, TAIL, Row
 from vllm_probe.timing.steps import ForwardTape, Steps
 from vllm_probe.timing.tally import counter_rows, tally, timeline
-from vllm_probe.timing.tape import CLOSE, EXECUTE, MODEL, OPEN, SAMPLE, Edge, Tape
+from vllm_probe.timing.tape import CLOSE, OPEN, Edge, Tape
 
 # A record, and its automatic metadata.
 Finished = tuple[Metadata, Record]

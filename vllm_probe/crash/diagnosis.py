@@ -9,8 +9,8 @@ from string import Formatter
 from typing import Any
 
 from vllm_probe.crash.causes import CAUSES, Cause
-from vllm_probe.crash.flags import names_in, release_has
 from vllm_probe.crash.stages import Stage, stage_of_frames, stage_of_phase
+from vllm_probe.formats.releases import names_in, release_has
 from vllm_probe.stacks import parse_frame
 
 # vLLM's settings under launch.json's names, with `version` and `on_cpu` where those are known.

@@ -6,6 +6,7 @@ from math import log
 import msgspec
 
 from vllm_probe.formats import layout
+from vllm_probe.formats.names import EXECUTE, MODEL, SAMPLE, SERVING_PHASES
 from vllm_probe.formats.record import Metadata, Record, Region, is_per_layer
 from vllm_probe.formats.rollup import (
     SCALE,
@@ -28,8 +29,6 @@ from vllm_probe.stalls.slow_rule import (
     SIZE_BAND_SPREAD,
     slow_from_s,
 )
-from vllm_probe.timing.ring import SERVING_PHASES
-from vllm_probe.timing.tape import EXECUTE, MODEL, SAMPLE
 
 Forward = tuple[Metadata, Record]
 

@@ -8,15 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_probe.timing.structure import (
-    BLOCKS,
-    MLP,
-    MOE,
-    Seam,
-    is_experts,
-    is_instance_of,
-    is_linear,
-)
+from vllm_probe.formats.names import BLOCKS, MLP, MOE
+from vllm_probe.timing.structure import Seam, is_experts, is_instance_of, is_linear
 
 
 @dataclass(eq=False)

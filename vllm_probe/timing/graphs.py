@@ -12,9 +12,10 @@ from functools import wraps
 from statistics import median
 from typing import Any
 
+from vllm_probe.formats.names import ALL_REDUCE
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.steps import ForwardTape
-from vllm_probe.timing.structure import ALL_REDUCE, Seam
+from vllm_probe.timing.structure import Seam
 from vllm_probe.timing.tape import CLOSE, NODE_COST, OPEN, UNTIMED, Edge, Mark, current
 
 NODE_BUDGET = 16

@@ -15,9 +15,10 @@ from threading import get_ident
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from vllm_probe.formats.names import ALL_REDUCE, EMBED, FINAL_NORM, NORMS
 from vllm_probe.timing.blocks import Block, Part, parts_by_address
 from vllm_probe.timing.generated import Call, GeneratedCode
-from vllm_probe.timing.structure import ALL_REDUCE, EMBED, FINAL_NORM, NORMS, Seam
+from vllm_probe.timing.structure import Seam
 from vllm_probe.timing.tape import SINCE_MODEL_BEGAN, UNTIL_MODEL_ENDS, Edge, Timer, current
 
 _EXPERTS_OPERATOR = re.compile(r"moe_forward")

@@ -11,10 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 ROWS = 1024
 
-# `all_reduce_check` is watched like a forward, but makes no record.
-PHASES = ("prefill", "decode", "mixed", "startup", "dummy", "unknown", "all_reduce_check")
-SERVING_PHASES = PHASES[:3]
-GRAPH_MODES = (None, "none", "piecewise", "full")
 UNTIMED, PLAIN, DETAIL = range(3)
 
 

@@ -6,6 +6,7 @@ from threading import get_ident
 from time import perf_counter_ns, time_ns
 from typing import Any
 
+from vllm_probe.formats.names import GRAPH_MODES, MODEL, PHASES
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.clocks import NO_EVENT, Clock
 from vllm_probe.timing.layers import LayerWrappers
@@ -14,10 +15,8 @@ from vllm_probe.timing.ring import (
     EDGES,
     FIRST_EDGE_CELL,
     GRAPH_CELL,
-    GRAPH_MODES,
     HEAD,
     NEW_ROW,
-    PHASES,
     PLAIN,
     ROWS,
     RUNNING,
@@ -27,7 +26,7 @@ from vllm_probe.timing.ring import (
     Ring,
     first_cell,
 )
-from vllm_probe.timing.tape import MODEL, Tape, Value, current, make_timer
+from vllm_probe.timing.tape import Tape, Value, current, make_timer
 
 DETAILED_AT_FIRST = 16
 # Each region's opening edge in a row. Its closing edge is the next.

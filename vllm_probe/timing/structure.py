@@ -8,17 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-ATTENTION_KERNEL = "full_attn.attention"
-ALL_REDUCE = "tp.all_reduce"
-ATTENTION, LINEAR_ATTENTION, MLP, MOE = BLOCKS = (
-    "layer.full_attn",
-    "layer.gdn",
-    "layer.mlp",
-    "layer.moe",
+from vllm_probe.formats.names import (
+    ATTENTION,
+    ATTENTION_KERNEL,
+    BLOCKS,
+    EMBED,
+    FINAL_NORM,
+    LINEAR_ATTENTION,
+    MLP,
+    MOE,
 )
-# Both norms of a layer, where they cannot be told apart.
-NORMS = "layer.norms"
-EMBED, FINAL_NORM = "model.embed", "model.final_norm"
 
 # The newer attention classes hold their own projections, and run the kernel in one of these.
 _KERNEL_METHODS = ("_attention", "_run_attention", "_sparse_indexer_and_attn", "_run_qsa")

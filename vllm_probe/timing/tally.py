@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+from vllm_probe.formats.names import MODEL
 from vllm_probe.timing.clocks import Clock
 from vllm_probe.timing.tape import (
     CLOSE,
-    MODEL,
     NODE_COST,
     OPEN,
     SINCE_MODEL_BEGAN,

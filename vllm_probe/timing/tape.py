@@ -10,11 +10,6 @@ from typing import Any
 
 from vllm_probe.timing.clocks import Clock, HostClock
 
-EXECUTE = "step.execute"
-SAMPLE = "step.sample"
-MODEL = "model.forward"
-ALWAYS_TIMED = (EXECUTE, SAMPLE, MODEL)
-
 MAX_REGIONS = 16_384
 MAX_COUNTS = 16_384
 

@@ -12,13 +12,13 @@ import torch
 
 from tests.serving.server import ROOT
 from vllm_probe.adapters import doctor, model_calls, regions, table, vendor
-from vllm_probe.adapters.releases import release_of
 from vllm_probe.adapters.visibility import Configuration, typical_modes, visibility
 from vllm_probe.analysis import advice
 from vllm_probe.crash.causes import CAUSES
-from vllm_probe.crash.flags import names_in
+from vllm_probe.formats.names import MOE
+from vllm_probe.formats.releases import FLAGS, names_in, release_of
 from vllm_probe.settings import Settings
-from vllm_probe.timing.structure import MOE, Seam
+from vllm_probe.timing.structure import Seam
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_which_releases_are_supported(version, supported):
 
 def test_the_table_has_every_flag_that_advice_names():
     sentences = [sentence for cause in CAUSES for sentence in cause.advice]
-    assert {name for each in sentences for name in names_in(each)} <= set(table.FLAGS)
+    assert {name for each in sentences for name in names_in(each)} <= set(FLAGS)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def tree(tmp_path):
         module, attribute = entry.places[0]
         if release in entry.releases and module.startswith("vllm."):
             files[module.replace(".", "/") + ".py"][attribute.rpartition(".")[0]].append(entry.name)
-    flags = [flag for flag, releases in table.FLAGS.items() if release in releases]
+    flags = [flag for flag, releases in FLAGS.items() if release in releases]
     texts = dict.fromkeys(("vllm/envs.py", "vllm/engine/arg_utils.py"), f"{[*flags, '-cc']}\n")
     texts["vllm/_version.py"] = "__version__ = version = '0.35.0'\n"
     texts["vllm/config/compilation.py"] = "class CompilationConfig:\n    mode: int\n"

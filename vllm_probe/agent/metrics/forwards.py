@@ -7,10 +7,9 @@ from typing import Any
 
 from vllm_probe.agent.metrics.catalogue import LARGEST_SIZE, SIZE_BANDS
 from vllm_probe.agent.metrics.counters import Counters
+from vllm_probe.formats.names import EXECUTE, MODEL, SAMPLE, SERVING_PHASES
 from vllm_probe.formats.record import Metadata, Record, is_per_layer
 from vllm_probe.rollups.shapes import context_band, decode_band_names
-from vllm_probe.timing.ring import SERVING_PHASES
-from vllm_probe.timing.tape import EXECUTE, MODEL, SAMPLE
 
 # The phase of a hand-flushed record that names no serving phase.
 MANUAL = "manual"

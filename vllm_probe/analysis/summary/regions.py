@@ -7,7 +7,7 @@ from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Finding, Section, Table
 from vllm_probe.analysis.wording import counted, duration, milliseconds, percent, whole
 from vllm_probe.formats.launch import Visibility
-from vllm_probe.timing.structure import EMBED, FINAL_NORM, NORMS
+from vllm_probe.formats.names import EMBED, FINAL_NORM, NORMS
 
 _MAX_REGIONS = 2000
 _MAX_LAYERS_SHOWN = 8

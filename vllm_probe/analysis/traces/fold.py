@@ -11,7 +11,7 @@ from vllm_probe.analysis.read.paths import read_launch
 from vllm_probe.analysis.read.selection import Selection
 from vllm_probe.analysis.read.torch_trace import Trace, read_trace
 from vllm_probe.analysis.traces.steps import Step, steps_of
-from vllm_probe.timing.structure import ALL_REDUCE
+from vllm_probe.formats.names import ALL_REDUCE
 
 
 @dataclass

@@ -9,17 +9,18 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 
 from vllm_probe.analysis.traces.rules import Kind
-from vllm_probe.timing.structure import (
+from vllm_probe.formats.names import (
     ALL_REDUCE,
     ATTENTION,
     ATTENTION_KERNEL,
     EMBED,
+    EXECUTE,
     LINEAR_ATTENTION,
     MLP,
     MOE,
     NORMS,
+    SAMPLE,
 )
-from vllm_probe.timing.tape import EXECUTE, SAMPLE
 
 UNCLASSIFIED = "unclassified"
 OTHER_TRANSFERS = "comm.other"

@@ -11,7 +11,7 @@ from vllm_probe.analysis.summary.region_names import is_known_region
 from vllm_probe.analysis.traces.position import forward_ends, has_layers, regions_of
 from vllm_probe.analysis.traces.rules import Kind, kind_of
 from vllm_probe.formats.capture import STEP_ANNOTATION
-from vllm_probe.timing.structure import ALL_REDUCE, ATTENTION_KERNEL
+from vllm_probe.formats.names import ALL_REDUCE, ATTENTION_KERNEL
 
 # On a CPU the profiler sees operators, and neither Python nor the kernels that Inductor generates.
 BETWEEN_OPERATORS = "(Python and generated code)"

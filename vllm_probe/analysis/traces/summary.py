@@ -13,8 +13,8 @@ from vllm_probe.analysis.summary.section import Finding, Section, Table
 from vllm_probe.analysis.traces.fold import Fold, FoldedStep
 from vllm_probe.analysis.traces.position import UNCLASSIFIED
 from vllm_probe.analysis.wording import counted, duration, milliseconds, percent, whole
-from vllm_probe.crash.flags import release_has
-from vllm_probe.timing.structure import ATTENTION, ATTENTION_KERNEL
+from vllm_probe.formats.names import ATTENTION, ATTENTION_KERNEL
+from vllm_probe.formats.releases import release_has
 
 _KERNELS_IN_JSON = 20
 _KERNELS_SHOWN = 3

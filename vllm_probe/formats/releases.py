@@ -1,0 +1,74 @@
+"""vLLM's release numbers, and which releases have which flag."""
+
+import re
+from dataclasses import dataclass
+
+Release = tuple[int, ...]
+_UNRELEASED: Release = (10**6,)
+# Another program's flags are written in backticks.
+_NAME = re.compile(r"`[^`]*`|(--[a-z][a-z-]+|VLLM_[A-Z0-9_]+)")
+
+
+def release_of(version: str | None) -> Release:
+    """A version that says nothing, as a build from source may have, is taken for the newest."""
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", version or "")
+    release = tuple(int(part or 0) for part in match.groups()) if match else (0,)
+    return release if release >= (0, 2) else _UNRELEASED
+
+
+@dataclass(frozen=True)
+class Releases:
+    """From the first release that has something, up to the first that no longer does."""
+
+    since: str | None = None
+    gone_in: str | None = None
+
+    def __contains__(self, release: Release) -> bool:
+        begun = self.since is None or release >= release_of(self.since)
+        return begun and (self.gone_in is None or release < release_of(self.gone_in))
+
+
+# Every flag and variable of vLLM's that advice names. The first group is there from 0.4 on.
+FLAGS: dict[str, Releases] = {
+    **dict.fromkeys(
+        """--api-key --chat-template --disable-custom-all-reduce --dtype --enable-chunked-prefill
+        --enforce-eager --gpu-memory-utilization --host --kv-cache-dtype --lora-modules
+        --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens --max-num-seqs
+        --num-gpu-blocks-override --pipeline-parallel-size --port --quantization --revision
+        --served-model-name --tensor-parallel-size --tokenizer --trust-remote-code VLLM_API_KEY
+        VLLM_CACHE_ROOT VLLM_CPU_KVCACHE_SPACE VLLM_HOST_IP VLLM_PORT""".split(),  # noqa: SIM905
+        Releases(),
+    ),
+    "-cc.mode": Releases("0.12"),
+    "--async-scheduling": Releases("0.10"),
+    "--attention-backend": Releases("0.13"),
+    "--cpu-offload-gb": Releases("0.5.3"),
+    "--cuda-graph-sizes": Releases("0.9", "0.11.1"),
+    "--enable-auto-tool-choice": Releases("0.6"),
+    "--enable-expert-parallel": Releases("0.8"),
+    "--headless": Releases("0.9"),
+    "--kv-cache-memory-bytes": Releases("0.10.2"),
+    "--limit-mm-per-prompt": Releases("0.5.5"),
+    "--long-prefill-token-threshold": Releases("0.8"),
+    "--max-cudagraph-capture-size": Releases("0.11.1"),
+    "--mm-processor-cache-gb": Releases("0.10.1"),
+    "--model-impl": Releases("0.7.2"),
+    "--swap-space": Releases(gone_in="0.18"),
+    "--tool-call-parser": Releases("0.6"),
+    "VLLM_ATTENTION_BACKEND": Releases(gone_in="0.13"),
+    "VLLM_ENGINE_ITERATION_TIMEOUT_S": Releases(gone_in="0.10"),
+    "VLLM_ENGINE_READY_TIMEOUT_S": Releases("0.14"),
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": Releases("0.10"),
+    "VLLM_USE_FLASHINFER_SAMPLER": Releases("0.6"),
+    "VLLM_USE_V1": Releases("0.6.4", "0.11.1"),
+    "VLLM_WORKER_MULTIPROC_METHOD": Releases("0.4.3"),
+}
+
+
+def names_in(sentence: str) -> list[str]:
+    """The flags and variables of vLLM's that a sentence of advice names."""
+    return [name for name in _NAME.findall(sentence) if name]
+
+
+def release_has(version: str | None, name: str) -> bool:
+    return name not in FLAGS or release_of(version) in FLAGS[name]
