@@ -21,10 +21,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from scripts.bench_analysis import SUMMARY, run
 from tests.unit.analysis.engine_model import simulate
 from tests.unit.analysis.workload import START_US
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.formats import layout
 from vllm_probe.formats.request_index import RequestIndex
 from vllm_probe.settings import VARIABLES
+from vllm_probe.wording import iso_time
 
 FILE_BYTES = 8_000_000
 FULL_BYTES = 1_000_000 * VARIABLES["BI100_PROFILE_MAX_MB"].default

@@ -181,7 +181,7 @@ def test_the_commands_answer_as_the_release_that_wrote_the_launch_did(launch, co
         old |= dict.fromkeys(("kind", "who", "source")) | {"status": "running"}
     if (launch, command) == (STOPPED, "summary"):
         # Its summary had a rule of its own, by which steps of 1.6 and 2.3 times the usual were
-        # slow. The one rule in stalls/slow_rule.py asks for three times.
+        # slow. The one rule in ledger/slow_rule.py asks for three times.
         old["slow_steps"] = {"count": 0, "excess_ms": 0.0, "time_share": 0.0}
     new = probe_json(command, launch.relative_to(V1))
     if command == "summary":

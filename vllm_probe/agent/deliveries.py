@@ -15,7 +15,7 @@ from vllm_probe.agent.rollups import Rollups
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
-from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 
 # A healthy API server takes a millisecond or two, and then nothing is saved.
 _SAVED_FROM_US = 5_000

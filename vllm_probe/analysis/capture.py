@@ -20,7 +20,6 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import read_launch, resolve
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.traces.fold import Fold
-from vllm_probe.analysis.wording import counted, duration, signed_percent
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.capture import (
@@ -34,6 +33,7 @@ from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.heartbeat import is_running
 from vllm_probe.formats.reading import read_matching
 from vllm_probe.formats.state import State
+from vllm_probe.wording import counted, duration, signed_percent
 
 _POLL_S = 0.1
 # For a rank that has begun: starting the profiler, one long last step, and saving the trace.

@@ -20,15 +20,15 @@ from vllm_probe.formats.rollup import (
     Worst,
 )
 from vllm_probe.formats.sketch import Sketch
-from vllm_probe.rollups.merging import worst_of
-from vllm_probe.rollups.roller import WORST_A_MINUTE, Roller
-from vllm_probe.rollups.shapes import CONTEXT_FLOOR, KEY_STEPS, context_band, size_of
-from vllm_probe.stalls.slow_rule import (
+from vllm_probe.ledger.slow_rule import (
     MIN_ALIKE,
     REPORT_THRESHOLD_S,
     SIZE_BAND_SPREAD,
     slow_from_s,
 )
+from vllm_probe.rollups.merging import worst_of
+from vllm_probe.rollups.roller import WORST_A_MINUTE, Roller
+from vllm_probe.rollups.shapes import CONTEXT_FLOOR, KEY_STEPS, context_band, size_of
 
 Forward = tuple[Metadata, Record]
 

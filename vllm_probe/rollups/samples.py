@@ -5,8 +5,8 @@ from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.rollup import ApiDelays, Gpus, GpuTotals, HostTimes, Source
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 from vllm_probe.rollups.roller import Roller
-from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
 
 # An idle GPU lowers its clock by design, so only busy samples are judged.
 _BUSY_PERCENT = 30

@@ -6,8 +6,8 @@ from statistics import median_low
 from typing import Any
 
 from vllm_probe import stacks
+from vllm_probe.ledger.slow_rule import slow_from_s
 from vllm_probe.stalls.pause import Pause
-from vllm_probe.stalls.slow_rule import slow_from_s
 
 _TIMES_KEPT = 9
 _MAX_SHAPES = 1024

@@ -7,7 +7,7 @@ compare each step with those after it too.
 from typing import NamedTuple
 
 from vllm_probe.formats.scheduler import SchedulerStep
-from vllm_probe.stalls.slow_rule import DEFAULT_THRESHOLD_S, TIMES_TYPICAL, slow_from_s
+from vllm_probe.ledger.slow_rule import DEFAULT_THRESHOLD_S, TIMES_TYPICAL, slow_from_s
 
 _THRESHOLD_US = DEFAULT_THRESHOLD_S * 1e6
 # How far the usual time of a decode step follows each new one.

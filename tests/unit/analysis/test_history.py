@@ -17,7 +17,7 @@ from tests.unit.analysis.replica_model import (
 )
 from tests.unit.analysis.workload import command, summary
 from vllm_probe.analysis.read import history
-from vllm_probe.analysis.read.selection import iso_time
+from vllm_probe.wording import iso_time
 
 DAY_9_US = MONDAY_US + 8 * DAY_US + 14 * HOUR_US + 20 * MINUTE_US
 END_US = MONDAY_US + 14 * DAY_US

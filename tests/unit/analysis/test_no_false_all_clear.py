@@ -22,11 +22,11 @@ from tests.unit.analysis.workload import (
 )
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.rollups import completed
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.heartbeat import HeartbeatWriter
 from vllm_probe.formats.rollup import encode_line
+from vllm_probe.wording import iso_time
 
 LATER_RUN = "20260102T030407Z-0000beef"
 API_SERVER = {"role": "api_server", "host": "node-a", "pid": 1, "started_unix_us": START_US}

@@ -19,7 +19,7 @@ from tests.unit.analysis.workload import (
     write_launch,
     write_lines,
 )
-from vllm_probe.analysis.wording import time_of_day
+from vllm_probe.wording import time_of_day
 
 
 @pytest.fixture(scope="module")

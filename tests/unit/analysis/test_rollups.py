@@ -26,10 +26,11 @@ from vllm_probe.agent.coarsening import coarsen_files
 from vllm_probe.analysis.history.totals import Totals, all_batches
 from vllm_probe.analysis.read import history
 from vllm_probe.analysis.read.history import History
-from vllm_probe.analysis.read.selection import Selection, iso_time
+from vllm_probe.analysis.read.selection import Selection
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import DAY_S, HOUR_S
 from vllm_probe.formats.sketch import Sketch
+from vllm_probe.wording import iso_time
 
 TEN_MINUTES = bursts(MONDAY_US, MONDAY_US + 10 * MINUTE_US, MINUTE_US, 30)
 

@@ -8,7 +8,7 @@ from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.engine_model import simulate
 from tests.unit.analysis.workload import START_US, command, stall, summary, write_jsonl
 from vllm_probe.analysis import advice
-from vllm_probe.analysis.read.selection import iso_time
+from vllm_probe.wording import iso_time
 
 CASES = {
     "prefill_interference": (planted.LONG_PROMPTS, "--max-num-batched-tokens 1024 (now 8192)"),

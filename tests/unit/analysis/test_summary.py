@@ -12,7 +12,7 @@ from tests.unit.analysis.workload import (
     write_launch,
     write_lines,
 )
-from vllm_probe.stalls.slow_rule import REPORT_THRESHOLD_S, slow_from_s
+from vllm_probe.ledger.slow_rule import REPORT_THRESHOLD_S, slow_from_s
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.engine_model import simulate
 from tests.unit.analysis.workload import START_US, command, stall, write_jsonl
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.formats.request_index import RequestIndex
+from vllm_probe.wording import iso_time
 
 ONE_LONG_PROMPT = {"long_every": 60, "long_tokens": 8000, "token_ms": 0.2}
 LONG_ANSWERS = {"kv_tokens": 256, "requests": 3, "per_second": 1000, "output_tokens": (150, 200)}

@@ -21,10 +21,10 @@ from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.selection import Period
-from vllm_probe.analysis.wording import percent_change
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Rollup
 from vllm_probe.rollups.forwards import Forward, ForwardRoller
+from vllm_probe.wording import percent_change
 
 STRETCH_S, BEFORE_S = 3, 60
 _STRETCH_US = STRETCH_S * 10**6

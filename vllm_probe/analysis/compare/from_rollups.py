@@ -13,8 +13,8 @@ from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import Part
-from vllm_probe.analysis.wording import percent_change
 from vllm_probe.formats import layout
+from vllm_probe.wording import percent_change
 
 _MIN_BLOCKS = 3
 

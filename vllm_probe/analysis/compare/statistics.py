@@ -8,7 +8,7 @@ import math
 
 from vllm_probe.analysis.history.like_shaped import Z99
 from vllm_probe.analysis.read.database import Database, Row
-from vllm_probe.analysis.wording import percent_change
+from vllm_probe.wording import percent_change
 
 WHOLE_FORWARD = "forward"
 MIN_STEPS = 5

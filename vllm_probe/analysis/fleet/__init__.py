@@ -20,8 +20,8 @@ from vllm_probe.analysis.read.differences import (
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.recording import Progress
-from vllm_probe.analysis.read.selection import Selection, iso_time
-from vllm_probe.analysis.wording import counted, percent_change
+from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.wording import counted, iso_time, percent_change
 
 _MAX_NAMED = 3
 _UNKNOWN_CAUSE = Cause(

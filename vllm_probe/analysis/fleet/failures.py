@@ -14,7 +14,8 @@ from vllm_probe.analysis.read.failures import (
 )
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.paths import Inputs, last_beat_us
-from vllm_probe.analysis.read.selection import Period, iso_time
+from vllm_probe.analysis.read.selection import Period
+from vllm_probe.wording import iso_time
 
 # Copying a fleet's folders one after another takes less than this.
 _SILENT_FROM_US = 600 * 10**6

@@ -12,8 +12,8 @@ from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.wording import date_and_time, milliseconds, setting_value
 from vllm_probe.formats.rollup import Phase
+from vllm_probe.wording import date_and_time, milliseconds, setting_value
 
 # A cause must account for this much of the added time.
 _EXPLAINED_SHARE = 0.5

@@ -12,7 +12,6 @@ from vllm_probe.analysis.history.totals import Totals, all_batches, quantiles
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import Part
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.summary import (
     Summary,
     batch_sizes,
@@ -26,12 +25,14 @@ from vllm_probe.analysis.summary import (
     scope,
 )
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
-from vllm_probe.analysis.summary.section import Finding, Section
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Visibility
 from vllm_probe.formats.rollup import Batches, Phase, Source
 from vllm_probe.rollups.forwards import NOT_SERVING
 from vllm_probe.rollups.merging import merge
+from vllm_probe.wording import iso_time
 
 Workers = dict[Source, dict[str, Phase]]
 # Rollups have each rank's median wait and not each step's, so only a large difference counts.

@@ -21,18 +21,20 @@ from vllm_probe.analysis.read.history import (
     like_the_newest,
     within,
 )
-from vllm_probe.analysis.read.selection import Period, iso_time
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import (
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.launch import Launch
+from vllm_probe.formats.rollup import DAY_S, HOUR_S, Rollup
+from vllm_probe.wording import (
     date_and_time,
+    iso_time,
     milliseconds,
     percent_change,
     signed_percent,
     whole,
 )
-from vllm_probe.formats.launch import Launch
-from vllm_probe.formats.rollup import DAY_S, HOUR_S, Rollup
 
 _HOUR_US, _DAY_US = HOUR_S * 10**6, DAY_S * 10**6
 _FORWARD = ""

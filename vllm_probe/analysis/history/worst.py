@@ -5,8 +5,15 @@ import msgspec
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import (
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.formats import layout
+from vllm_probe.formats.record import Record
+from vllm_probe.formats.rollup import HostTimes, Source, Steps, Worst
+from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.ledger.slow_rule import slow_from_s
+from vllm_probe.stalls.suspension import SUSPENDED_FROM_S
+from vllm_probe.wording import (
     STEP_CAUSES,
     counted,
     date_and_time,
@@ -15,12 +22,6 @@ from vllm_probe.analysis.wording import (
     milliseconds,
     whole,
 )
-from vllm_probe.formats import layout
-from vllm_probe.formats.record import Record
-from vllm_probe.formats.rollup import HostTimes, Source, Steps, Worst
-from vllm_probe.formats.scheduler import SchedulerStep
-from vllm_probe.stalls.slow_rule import slow_from_s
-from vllm_probe.stalls.suspension import SUSPENDED_FROM_S
 
 _SHOWN = 10
 _CAUSES = {"prefill_interference": "prefill", "gap": "gap"}

@@ -14,7 +14,7 @@ import msgspec
 
 from vllm_probe.analysis.read.columns import field_types, struct_type
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.stalls.slow_rule import REPORT_THRESHOLD_S, TIMES_TYPICAL
+from vllm_probe.ledger.slow_rule import REPORT_THRESHOLD_S, TIMES_TYPICAL
 
 Row = dict[str, Any]
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, last_beat_us
-from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time
+from vllm_probe.analysis.read.selection import ALL_TIME, Period
 from vllm_probe.crash.brief import FAILURE_TAG, one_line
 from vllm_probe.crash.finding import Verdict
 from vllm_probe.crash.verdict import MAX_EARLIER_LAUNCHES, launch_verdict
 from vllm_probe.formats import layout
 from vllm_probe.formats.heartbeat import QUIET_S, liveness
+from vllm_probe.wording import iso_time
 
 # With no period given, an earlier launch's death counts for so long after it.
 _RECENT_US = 3600 * 10**6

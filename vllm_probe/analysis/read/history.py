@@ -16,12 +16,13 @@ from vllm_probe.analysis.read.rollups import (
     read_saved_rollups,
     rollups_of_log,
 )
-from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection, iso_time
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.rollup import DAY_S, HOUR_S, MINUTE_S, Rollup
 from vllm_probe.rollups.merging import counted_once
+from vllm_probe.wording import iso_time
 
 # More raw records than this take over ten seconds to read, so rollups answer where there are any.
 MAX_RAW_RECORDS = 1_000_000

@@ -7,12 +7,13 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time
+from vllm_probe.analysis.read.selection import ALL_TIME, Period
 from vllm_probe.formats import layout
 from vllm_probe.formats.loss import JOIN_US, Loss, Losses
 from vllm_probe.formats.reading import read_matching
 from vllm_probe.formats.rollup import Rollup
 from vllm_probe.formats.state import State
+from vllm_probe.wording import iso_time
 
 _MAX_TIME_US = 10**17
 _MOST_DESCRIBED = 3

@@ -24,7 +24,7 @@ from vllm_probe.analysis.read.ingest import Ingest
 from vllm_probe.analysis.read.losses import Lost, describe_losses, find_losses, kept_seconds
 from vllm_probe.analysis.read.paths import Inputs, newer_format, read_launch, resolve
 from vllm_probe.analysis.read.records import RecordFinder, torn_lines_if_plain
-from vllm_probe.analysis.read.selection import Period, Selection, Window, iso_time
+from vllm_probe.analysis.read.selection import Period, Selection, Window
 from vllm_probe.analysis.read.spans import Spans, ends_before
 from vllm_probe.formats import layout
 from vllm_probe.formats.capture import MAX_SECONDS, CaptureAnswer
@@ -32,6 +32,7 @@ from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.reading import NewerFormatError, UnreadableError, parse_saved, read_matching
 from vllm_probe.formats.stall import Stall
+from vllm_probe.wording import iso_time
 
 # Told the bytes read so far, and the total if it is known.
 Progress = Callable[[int, int | None], None]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from vllm_probe.analysis.read.errors import InputError
+from vllm_probe.wording import EPOCH, iso_time
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _DATETIME = TypeAdapter(datetime)
 _LAST_US = 10**17
 _DAY_US = 86_400_000_000
@@ -157,11 +157,4 @@ def dated_us(text: str) -> int | None:
     except ValidationError:
         return None
     moment = moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
-    return (moment - _EPOCH) // timedelta(microseconds=1)
-
-
-def iso_time(unix_us: int | None) -> str | None:
-    if unix_us is None:
-        return None
-    moment = _EPOCH + timedelta(microseconds=unix_us)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return (moment - EPOCH) // timedelta(microseconds=1)

@@ -18,7 +18,7 @@ The rows of one engine do not overlap. NULL is what the input cannot say.
 | cause | decode (nothing unusual), prefill, host, suspended, gap, compile, cold, slow_forward |
 
 `decode_ms` is what the step would have taken with its decoding requests alone, and `host_ms` a
-worker's wait for a CPU. Only a step that is slow by stalls/slow_rule.py, or that a process was
+worker's wait for a CPU. Only a step that is slow by ledger/slow_rule.py, or that a process was
 suspended in, has a `stall_ms`.
 """
 

@@ -4,8 +4,8 @@ from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.scope import describe_scope
-from vllm_probe.analysis.wording import LATENCY_NAMES, milliseconds, setting_value
 from vllm_probe.formats.record import is_per_layer
+from vllm_probe.wording import LATENCY_NAMES, milliseconds, setting_value
 
 _MOST_LISTED = 3
 _PARTS = {

@@ -2,7 +2,7 @@
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render import terminal
-from vllm_probe.analysis.wording import counted, milliseconds, signed_percent, whole
+from vllm_probe.wording import counted, milliseconds, signed_percent, whole
 
 _MAX_ROWS = 20
 _MAX_NAMED = 5

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary import Summary
-from vllm_probe.analysis.summary.section import Finding, Section
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
 
 
 def show(summary: Summary) -> None:

@@ -8,7 +8,7 @@ from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary import urgency
 from vllm_probe.analysis.top import Engine
 from vllm_probe.analysis.top.counts import Counts
-from vllm_probe.analysis.wording import whole
+from vllm_probe.wording import whole
 
 # A line's text, and its rich style.
 Line = tuple[str, str | None]

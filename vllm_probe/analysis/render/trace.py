@@ -9,7 +9,7 @@ from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_scheduler
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.selection import iso_time
+from vllm_probe.wording import iso_time
 
 # Perfetto, in a browser tab, gives up on much more than this.
 MAX_FORWARDS = 500_000

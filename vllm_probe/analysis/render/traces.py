@@ -6,7 +6,7 @@ from vllm_probe.analysis.render.summary import show_section
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.traces.compare import WHOLE
 from vllm_probe.analysis.traces.summary import TraceSummary, short_name
-from vllm_probe.analysis.wording import milliseconds, percent
+from vllm_probe.wording import milliseconds, percent
 
 
 def show_summary(summary: TraceSummary) -> None:

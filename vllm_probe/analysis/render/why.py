@@ -3,7 +3,7 @@
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.why.parts import PARTS
-from vllm_probe.analysis.wording import counted, duration, milliseconds, percent, whole
+from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 
 _MAX_LISTED = 20
 _FINISHES = {"stop": "", "length": "", "abort": " It was aborted, or met a stop string."}

@@ -17,11 +17,11 @@ from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.stalls.places import Hold
-from vllm_probe.analysis.wording import counted, describe_prefill, time_of_day
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.stall import Stall
+from vllm_probe.wording import counted, describe_prefill, time_of_day
 
 # The name and the place that stand for each cause.
 _NAMES = {

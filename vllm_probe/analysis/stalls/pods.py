@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.selection import Period, duration_us, iso_time, moment_us
+from vllm_probe.analysis.read.selection import Period, duration_us, moment_us
+from vllm_probe.wording import iso_time
 
 _DAY_US = 86_400_000_000
 _TIMEOUT_S = 300

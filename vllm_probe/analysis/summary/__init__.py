@@ -29,7 +29,8 @@ from vllm_probe.analysis.summary import (
     slow_steps,
     timer_lines,
 )
-from vllm_probe.analysis.summary.section import Finding, Section
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
 
 # A server that is dead or stuck comes before whatever made it slow.
 FAILURES = ("crash", "stuck", "restarted")

@@ -1,7 +1,8 @@
 """The all-reduce check that the server ran at start-up, if it was asked to."""
 
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary.section import Finding, Section
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.check import Check
 from vllm_probe.formats.reading import read_matching

@@ -2,7 +2,7 @@
 
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.analysis.wording import milliseconds, whole
+from vllm_probe.wording import milliseconds, whole
 
 
 def section(database: Database, phases: list[str]) -> Section:

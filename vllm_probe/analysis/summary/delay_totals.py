@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from vllm_probe.analysis import advice
-from vllm_probe.analysis.summary.section import Finding
-from vllm_probe.analysis.wording import QUEUE_LIMITS, counted, duration
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import QUEUE_LIMITS, counted, duration
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,16 @@ from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.step_times import make_step_times
-from vllm_probe.analysis.summary.section import Finding, Section
-from vllm_probe.analysis.wording import (
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
+from vllm_probe.wording import (
     QUEUE_LIMITS,
     counted,
     describe_prefill,
     duration,
     time_of_day,
 )
-from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
 
 # Every request needs a prefill, so one counts only if it made its step slow. A wait for the KV
 # cache is put down to preemption if there was any.

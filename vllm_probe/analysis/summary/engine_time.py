@@ -4,7 +4,7 @@ from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.analysis.wording import (
+from vllm_probe.wording import (
     STEP_CAUSES,
     describe_batch,
     duration,

@@ -7,12 +7,13 @@ from statistics import median
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import percent, rank_name, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.rollup import Gpus
 from vllm_probe.rollups.samples import count_gpu_sample
+from vllm_probe.wording import percent, rank_name, whole
 
 _MIN_SAMPLES = 3
 _THROTTLED_SHARE = 0.1

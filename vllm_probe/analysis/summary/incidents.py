@@ -7,13 +7,13 @@ from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.failures import Failure, unknown_after_us
 from vllm_probe.analysis.read.losses import describe_losses
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.read.standstill import Standstill, find_standstill
-from vllm_probe.analysis.summary.section import Finding, Section
-from vllm_probe.analysis.wording import counted, duration, time_of_day
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.stall import Stall
 from vllm_probe.stalls.pause import SUSPENDED_SERVER
+from vllm_probe.wording import counted, duration, iso_time, time_of_day
 
 
 def section(recording: Recording) -> Section:

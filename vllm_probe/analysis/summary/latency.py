@@ -9,7 +9,7 @@ from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.analysis.wording import LATENCY_NAMES, milliseconds, whole
+from vllm_probe.wording import LATENCY_NAMES, milliseconds, whole
 
 # Each row of `{gaps}` stands for `n` equal values.
 _QUANTILES = """

@@ -3,8 +3,9 @@
 from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary.section import Finding, Section
-from vllm_probe.analysis.wording import percent, whole
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import percent, whole
 
 # From this share of decoding time without work on the device, the host is the limit.
 HOST_BOUND_IDLE_SHARE = 0.2

@@ -7,9 +7,10 @@ from vllm_probe.analysis import cards
 from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import percent
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.names import ATTENTION, ATTENTION_KERNEL, MLP, MOE
+from vllm_probe.wording import percent
 
 # The regions whose self times make up each part. The step is all of them.
 PARTS = {"step": (), "attention": (ATTENTION, ATTENTION_KERNEL), "mlp": (MLP, MOE)}

@@ -1,8 +1,9 @@
 """The time of a forward in each phase."""
 
 from vllm_probe.analysis.read.database import Database, Row
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import milliseconds, percent, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import milliseconds, percent, whole
 
 # Hand-flushed metadata is free text, and could hold another phase in every record.
 _MAX_PHASES = 32

@@ -5,8 +5,9 @@ from statistics import median
 
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.summary.late_rank import late_rank
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import duration, milliseconds, rank_name, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import duration, milliseconds, rank_name, whole
 
 _MAX_RANKS_SHOWN = 64
 _KEYS = ("run", "dp_rank", "pp_rank", "tp_rank")

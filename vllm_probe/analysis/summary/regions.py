@@ -4,10 +4,11 @@ from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.phases import main_phase
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import counted, duration, milliseconds, percent, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.launch import Visibility
 from vllm_probe.formats.names import EMBED, FINAL_NORM, NORMS
+from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 
 _MAX_REGIONS = 2000
 _MAX_LAYERS_SHOWN = 8

@@ -1,8 +1,9 @@
 """Each run's own figure, where the input has several, so that unlike ones are not pooled unsaid."""
 
 from vllm_probe.analysis.read.database import Database, Row
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import duration, milliseconds, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import duration, milliseconds, whole
 
 _UNLIKE_RATIO = 1.5
 _MIN_FORWARDS = 5

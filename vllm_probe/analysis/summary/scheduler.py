@@ -4,7 +4,7 @@ from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_scheduler
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.analysis.wording import milliseconds
+from vllm_probe.wording import milliseconds
 
 # The means are over time, and so a long step counts for more.
 _QUERY = """

@@ -3,9 +3,9 @@
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.formats.rollup import DAY_S, HOUR_S
+from vllm_probe.wording import iso_time
 
 
 def section(recording: Recording) -> Section:

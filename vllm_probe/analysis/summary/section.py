@@ -4,19 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_probe.analysis.read.database import Row
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    text: str
-    # False for a plain fact.
-    problem: bool = True
-    # Sentences that show it, with the time of day and the batch.
-    evidence: Sequence[str] = ()
-    advice: str | None = None
-    # The requests' time that the cause cost, summed over the requests.
-    cost_s: float | None = None
+from vllm_probe.causes.finding import Finding
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The steps that took far longer than others of their shape, and why.
 
-stalls/slow_rule.py says which are slow. Only those are counted, or make a finding. The table of
+ledger/slow_rule.py says which are slow. Only those are counted, or make a finding. The table of
 the worst also takes steps from half of that limit, so that a 40 ms pause in a 30 ms step shows.
 """
 
@@ -13,8 +13,11 @@ from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.slow_forwards import SlowForward, compiler_frame, slow_forwards
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import (
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.stall import Stall
+from vllm_probe.ledger.slow_rule import MIN_ALIKE, SIZE_BAND_SPREAD
+from vllm_probe.wording import (
     STEP_CAUSES,
     counted,
     describe_prefill,
@@ -23,8 +26,6 @@ from vllm_probe.analysis.wording import (
     time_of_day,
     whole,
 )
-from vllm_probe.formats.stall import Stall
-from vllm_probe.stalls.slow_rule import MIN_ALIKE, SIZE_BAND_SPREAD
 
 _SHOWN = 10
 # A cause must account for this much of the extra time.

@@ -6,8 +6,9 @@ prefills and set apart. Forwards are counted by `model.forward`'s lines, or from
 
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.section import Finding, Section, Table
-from vllm_probe.analysis.wording import milliseconds, percent, whole
+from vllm_probe.analysis.summary.section import Section, Table
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import milliseconds, percent, whole
 
 _MAX_ROWS = 2000
 _FORWARD = "region = 'model.forward'"

@@ -11,11 +11,11 @@ from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.read.failures import Failure
 from vllm_probe.analysis.read.standstill import Standstill
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
-from vllm_probe.analysis.summary.section import Finding
 from vllm_probe.analysis.top import findings
 from vllm_probe.analysis.top.counts import Counts, dropped, parse
 from vllm_probe.analysis.top.history import History, Period
 from vllm_probe.analysis.top.scrape import Endpoint, ScrapeError
+from vllm_probe.causes.finding import Finding
 
 WINDOW_S = 30
 _MAX_READERS = 32

@@ -3,9 +3,9 @@
 from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.standstill import STUCK_S
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
-from vllm_probe.analysis.summary.section import Finding
 from vllm_probe.analysis.top.counts import Counts
-from vllm_probe.analysis.wording import duration
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import duration
 
 _DELAYS = ("prefill_interference", "preemption", "queueing", "host_contention", "gap", "stalls")
 

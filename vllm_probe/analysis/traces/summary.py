@@ -9,12 +9,13 @@ from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary import near_limit
 from vllm_probe.analysis.summary.limits import HOST_BOUND_IDLE_SHARE
 from vllm_probe.analysis.summary.region_names import region_words
-from vllm_probe.analysis.summary.section import Finding, Section, Table
+from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.analysis.traces.fold import Fold, FoldedStep
 from vllm_probe.analysis.traces.position import UNCLASSIFIED
-from vllm_probe.analysis.wording import counted, duration, milliseconds, percent, whole
+from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.names import ATTENTION, ATTENTION_KERNEL
 from vllm_probe.formats.releases import release_has
+from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 
 _KERNELS_IN_JSON = 20
 _KERNELS_SHOWN = 3

@@ -9,16 +9,16 @@ from vllm_probe.analysis.read.failures import find_failures
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Recording, load
-from vllm_probe.analysis.read.selection import Period, iso_time
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.why.causes import describe_step, explain_part, explain_wait_in_api_server
 from vllm_probe.analysis.why.parts import Steps, divide, waits_in_api_server
 from vllm_probe.analysis.why.search import Found, was_pruned
-from vllm_probe.analysis.wording import duration, time_of_day
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.stall import Stall
 from vllm_probe.stalls.pause import SUSPENDED_SERVER
+from vllm_probe.wording import duration, iso_time, time_of_day
 
 _MAX_REQUESTS = 500
 _SHOWN = 3

@@ -7,7 +7,10 @@ from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.why.parts import Steps, own_share, stages
-from vllm_probe.analysis.wording import (
+from vllm_probe.formats.request import RequestRow
+from vllm_probe.formats.stall import Stall
+from vllm_probe.stalls.pause import SUSPENDED_SERVER
+from vllm_probe.wording import (
     QUEUE_LIMITS,
     STEP_CAUSES,
     counted,
@@ -15,9 +18,6 @@ from vllm_probe.analysis.wording import (
     duration,
     time_of_day,
 )
-from vllm_probe.formats.request import RequestRow
-from vllm_probe.formats.stall import Stall
-from vllm_probe.stalls.pause import SUSPENDED_SERVER
 
 _SHOWN = 3
 # A step's edges and a request's differ by some microseconds, so a lone prefill's share is not 1.

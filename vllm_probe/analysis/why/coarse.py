@@ -6,9 +6,9 @@ from vllm_probe.analysis.history import sections, worst
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.history import History, within
-from vllm_probe.analysis.read.selection import Period, Selection, iso_time
-from vllm_probe.analysis.wording import LATENCY_NAMES, counted, date_and_time, duration
+from vllm_probe.analysis.read.selection import Period, Selection
 from vllm_probe.formats import layout
+from vllm_probe.wording import LATENCY_NAMES, counted, date_and_time, duration, iso_time
 
 _SHOWN = 3
 

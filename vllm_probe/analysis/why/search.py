@@ -14,13 +14,14 @@ from vllm_probe.analysis.read.errors import InputError, NotHeldError
 from vllm_probe.analysis.read.failures import find_failures
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, resolve, server_directories
-from vllm_probe.analysis.read.selection import ALL_TIME, Period, iso_time, moment_us
+from vllm_probe.analysis.read.selection import ALL_TIME, Period, moment_us
 from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.formats import layout
 from vllm_probe.formats.reading import UnreadableError, parse_saved
 from vllm_probe.formats.request import RequestRow, hash_id, without_prefix
 from vllm_probe.formats.request_index import read_index
 from vllm_probe.formats.stall import Stall
+from vllm_probe.wording import iso_time
 
 _ROW = msgspec.json.Decoder(RequestRow)
 _STEPS = (layout.SCHEDULER, layout.RECORDS)

@@ -6,7 +6,7 @@ Each dot has a `series`, its length `ms`, and its start as `at_us` (steady) and 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_requests
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.stalls.slow_rule import API_DELAY_FROM_US
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 
 SLICES = 300
 # So many of the longest are always drawn, even if they fall in one slice.

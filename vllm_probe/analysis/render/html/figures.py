@@ -4,8 +4,8 @@ from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.render.html.charts import axis, chart, phase_colour, tick
 from vllm_probe.analysis.render.html.markup import shortened
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.wording import milliseconds, rank_name
 from vllm_probe.formats.check import Check
+from vllm_probe.wording import milliseconds, rank_name
 
 MAX_PHASES = 6
 _MAX_BARS = 12

@@ -3,8 +3,8 @@
 from vllm_probe.analysis.render.html import markup
 from vllm_probe.analysis.render.html.crash import Crash
 from vllm_probe.analysis.summary import FAILURES, Summary
-from vllm_probe.analysis.summary.section import Finding
-from vllm_probe.analysis.wording import LATENCY_NAMES, duration, whole
+from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import LATENCY_NAMES, duration, whole
 
 _FORWARD = "A forward is one pass of the model over a batch. Each engine step runs one on each GPU."
 

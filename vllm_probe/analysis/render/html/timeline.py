@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.selection import iso_time
 from vllm_probe.analysis.render.html import dots
 from vllm_probe.analysis.render.html.charts import axis, chart, phase_colour
 from vllm_probe.analysis.render.html.figures import MAX_PHASES
 from vllm_probe.analysis.render.html.markup import heading, shortened
-from vllm_probe.analysis.wording import (
+from vllm_probe.wording import (
     QUEUE_LIMITS,
     STEP_CAUSES,
     counted,
     describe_batch,
     duration,
+    iso_time,
     time_of_day,
 )
 

@@ -2,7 +2,7 @@
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render.html.charts import axis, chart
-from vllm_probe.analysis.wording import signed_percent
+from vllm_probe.wording import signed_percent
 
 
 def plot(trend: Row | None) -> str:

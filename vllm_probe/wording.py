@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from datetime import datetime, timedelta, timezone
+from typing import Any
 
-from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.selection import iso_time
+Row = dict[str, Any]
+EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 def milliseconds(ms: float | None) -> str | None:
@@ -46,6 +48,13 @@ def duration(ms: float) -> str:
     if ms < 999.5:
         return f"{ms:.{2 if ms < 1 else 1 if ms < 100 else 0}f} ms"
     return f"{ms / 1000:,.{2 if ms < 10_000 else 1 if ms < 100_000 else 0}f} s"
+
+
+def iso_time(unix_us: int | None) -> str | None:
+    if unix_us is None:
+        return None
+    moment = EPOCH + timedelta(microseconds=unix_us)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def time_of_day(unix_us: int | None) -> str | None:
