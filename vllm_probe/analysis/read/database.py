@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 import msgspec
@@ -17,6 +17,7 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.ledger.slow_rule import REPORT_THRESHOLD_S, TIMES_TYPICAL
 
 Row = dict[str, Any]
+_Typed = TypeVar("_Typed")
 
 _MACROS = rf"""
 CREATE MACRO is_per_layer(name) AS regexp_matches(name, '^L\d+\.');
@@ -67,6 +68,17 @@ class Database:
     def row(self, sql: str, **parameters: Any) -> Row:
         return self.rows(sql, **parameters)[0]
 
+    def read(self, kind: type[_Typed], sql: str, /, **parameters: Any) -> list[_Typed]:
+        """The rows as structs or dataclasses, whose fields take the columns of the same names."""
+        return [msgspec.convert(row, kind, strict=False) for row in self.stream(sql, **parameters)]
+
+    def read_one(self, kind: type[_Typed], sql: str, /, **parameters: Any) -> _Typed:
+        return self.read(kind, sql, **parameters)[0]
+
+    def value(self, sql: str, **parameters: Any) -> Any:
+        """The first column of the first row."""
+        return next(iter(self.row(sql, **parameters).values()))
+
     def create_from(
         self, table: str, struct: type[msgspec.Struct], rows: Sequence[msgspec.Struct]
     ) -> None:
@@ -89,7 +101,7 @@ class Database:
 
     def another_connection(self) -> "Database":
         """One to the same tables, for another thread."""
-        return self.within(self.row("SELECT current_schema() AS name")["name"])
+        return self.within(self.value("SELECT current_schema()"))
 
 
 @contextmanager

@@ -133,7 +133,7 @@ class Summary:
 
     def as_json(self) -> Row:
         found = [asdict(finding) for finding in self.findings]
-        data = {key: value for each in vars(self).values() for key, value in each.data.items()}
+        data = {key: value for each in vars(self).values() for key, value in each.as_json().items()}
         return {"verdict": self.verdict, "healthy": self.healthy, "findings": found} | data
 
 

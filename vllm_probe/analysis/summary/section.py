@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Generic
 
-from vllm_probe.analysis.read.database import Row
+import msgspec
+from typing_extensions import TypeVar
+
 from vllm_probe.causes.finding import Finding
+
+Data = TypeVar("Data", default=Any, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -16,10 +21,13 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Section:
-    # Top-level keys of `summary --json`. The rest is worded from them.
-    data: Row
+class Section(Generic[Data]):
+    # A struct whose fields are top-level keys of `summary --json`. The rest is worded from them.
+    data: Data
     findings: Sequence[Finding] = ()
     table: Table | None = None
     # Sentences that go under the table.
     lines: Sequence[str] = ()
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self.data))

@@ -47,7 +47,7 @@ class TraceSummary:
 
     def as_json(self) -> Row:
         found = [asdict(finding) for finding in self.findings]
-        data = {key: value for each in vars(self).values() for key, value in each.data.items()}
+        data = {key: value for each in vars(self).values() for key, value in each.as_json().items()}
         return {"verdict": self.verdict, "findings": found} | data
 
 
