@@ -8,9 +8,10 @@ from functools import cache
 from string import Formatter
 from typing import Any
 
-from vllm_probe.crash.causes import CAUSES, Cause
+from vllm_probe.crash.causes import CAUSES
+from vllm_probe.crash.causes.cause import Cause
 from vllm_probe.crash.stages import Stage, stage_of_frames, stage_of_phase
-from vllm_probe.formats.releases import names_in, release_has
+from vllm_probe.formats.releases import names_in, release_has, release_of
 from vllm_probe.stacks import parse_frame
 
 # vLLM's settings under launch.json's names, with `version` and `on_cpu` where those are known.
@@ -30,7 +31,9 @@ class Diagnosis:
     facts: dict[str, str] = field(default_factory=dict)
 
     def advice(self, settings: Settings) -> list[str]:
-        facts = self.facts | _worked_out(self.facts, bool(settings.get("on_cpu")))
+        on_cpu = bool(settings.get("on_cpu"))
+        facts = self.facts | _worked_out(self.facts, on_cpu)
+        facts |= {} if on_cpu else _cache_size_facts(settings)
         # The error itself shows that the server has what it names.
         return [
             worded
@@ -103,7 +106,7 @@ def diagnose_bundle(bundle: Mapping[str, Any]) -> tuple[Diagnosis | None, Stage 
 def _applies(
     cause: Cause, kind: str, stage: Stage | None, signal: int | None, frames: Sequence[str]
 ) -> bool:
-    of_kind = kind in cause.kinds if cause.kinds else kind not in _NO_FAILURE
+    of_kind = kind == cause.kind if cause.kind else kind not in _NO_FAILURE
     # Where the stage is not known, a cause's own wording is enough, but its kind alone is not.
     in_stage = not cause.stages or stage in cause.stages or (stage is None and bool(cause.patterns))
     return (
@@ -131,6 +134,29 @@ def _worked_out(facts: Mapping[str, str], on_cpu: bool) -> dict[str, str]:
     except (KeyError, ValueError, ArithmeticError):
         return more
     return more | ({"fitting_utilization": f"{share:.2f}"} if share >= 0.1 else {})
+
+
+def _cache_size_facts(settings: Settings) -> dict[str, str]:
+    """Which changes to the size of a GPU's KV cache are open to this server."""
+    for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
+        if size := settings.get(name):
+            return {"cache_size_flag": f"--{name.replace('_', '-')} (now {size})"}
+    release = release_of(settings.get("version"))
+    # Where vLLM measures the free memory, it takes all of it unless the flag is set, so that 0.95
+    # would shrink the cache. None if neither the settings nor the release tell.
+    by_release = None if release == release_of(None) else release >= (0, 34)
+    measures = settings.get("enable_extensible_kv_cache", by_release)
+    given = re.fullmatch(r"0?\.\d+|1(\.0*)?", str(settings.get("gpu_memory_utilization")))
+    if not given:
+        facts = {"below_default": "0.95" if measures else "0.85"}
+        return (
+            facts if measures else facts | {"may_be_set" if measures is None else "can_raise": ""}
+        )
+    share = float(given[0])
+    facts = {"lower_utilization": f"{share - 0.05:.2f}"} if share > 0.1 else {}
+    if share < (1 if measures else 0.95):
+        facts["can_leave_out" if measures else "can_raise"] = ""
+    return facts
 
 
 def _filled(sentence: str, facts: Mapping[str, str], settings: Settings) -> str | None:

@@ -1,9 +1,12 @@
 """One wording for each cause. The wordings are shortened, or made up in a library's manner."""
 
 import re
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 
+from vllm_probe.crash import causes
 from vllm_probe.crash.causes import CAUSES
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.diagnosis import diagnose_error
@@ -195,7 +198,7 @@ def test_advice_uses_the_numbers_in_the_error_and_the_servers_settings():
     assert "--gpu-memory-utilization 0.49." in advice(free)
     assert "utilization" not in advice(free.replace("41.5", "3.0"))
     cache = "9 GiB KV cache is needed. The estimated maximum model length is 3184."
-    assert advice(cache).startswith("Use --max-model-len 3184, or less. Raise --gpu")
+    assert advice(cache).startswith("Use --max-model-len 3184, or less.")
     assert "--max-num-seqs (now 256)" in advice(OOM, "stage=serving", max_num_seqs=256)
     assert "--max-num" not in advice(OOM, "stage=weights")
 
@@ -212,3 +215,38 @@ def test_advice_names_only_flags_that_the_version_has(version, has, lacks):
     worded = advice("ValueError: No valid attention backend found", version=version)
     assert has in worded
     assert lacks not in worded
+
+
+def utilization(share):
+    return {"gpu_memory_utilization": share}
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "more", "less"),
+    [
+        ("0.35.0", {}, None, "set it to 0.95"),
+        ("0.35.0", utilization("0.9"), "Leave out --gpu", "utilization 0.85 (now 0.9)"),
+        ("0.35.0", utilization(1.0), None, "utilization 0.95 (now 1.0)"),
+        ("0.35.0", {"enable_extensible_kv_cache": False}, "Raise --gpu", "set it to 0.85"),
+        ("0.35.0", {"kv_cache_memory_bytes": 9}, "Raise --kv-cache-memory", "Lower --kv-cache"),
+        ("0.33.0", {}, "Raise --gpu", "set it to 0.85"),
+        ("0.33.0", utilization(0.5), "Raise --gpu", "utilization 0.45 (now 0.5)"),
+        ("0.33.0", utilization(0.97), None, "utilization 0.92 (now 0.97)"),
+        (None, {}, "If --gpu-memory-utilization is set", "set it to 0.85"),
+    ],
+)
+def test_memory_advice_moves_the_cache_the_right_way(version, settings, more, less):
+    def about_the_cache(text):
+        sentences = diagnosed(text).advice(settings | {"version": version})
+        return [each for each in sentences if re.search("utilization|memory-bytes", each)]
+
+    larger = about_the_cache("ValueError: 9 GiB KV cache is needed")
+    assert [each.startswith(more) for each in larger] == [True] * bool(more)
+    (smaller,) = about_the_cache(OOM)
+    assert less in smaller
+
+
+def test_every_file_of_causes_is_in_the_table():
+    files = Path(causes.__file__).parent.glob("[a-z]*.py")
+    modules = [import_module(f"{causes.__name__}.{path.stem}") for path in files]
+    assert {cause for each in modules for cause in getattr(each, "CAUSES", ())} == set(CAUSES)

@@ -1,4 +1,4 @@
-"""How a log's lines show that something failed. crash/causes.py says what the failure was."""
+"""How a log's lines show that something failed. crash/causes/ says what the failure was."""
 
 import re
 

@@ -1,0 +1,70 @@
+"""Packages that are missing, or whose versions do not fit together."""
+
+from vllm_probe.crash.causes.advice import FRESH_INSTALL
+from vllm_probe.crash.causes.cause import Causes
+from vllm_probe.crash.stages import BEFORE_SERVING
+
+CAUSES = Causes()
+CAUSES.add(
+    "missing_package",
+    "A Python package that the server needs is not installed.",
+    r"""no module named '?(?P<package>\w+)
+    no package metadata was found for (?P<package>[\w-]+)
+    please install (?P<package>[\w\[\]>=.-]+\w\]?)
+    requires the (?P<package>\w+) library but
+    requires the following packages that were not found in your environment: (?P<package>\w+)""",
+    "Install the package that provides {package} in vLLM's environment. If it is installed, its "
+    "version does not fit this vLLM: `pip check` shows that.",
+)
+CAUSES.add(
+    "config_against_versions",
+    "The model's config is not what this vLLM and this transformers expect.",
+    r"""Config' object has no attribute|'dict' object has no attribute 'model_type'
+    ^KeyError: '(type|factor|rope_type|rope_theta)'|unknown rope scaling type
+    found conflicts between 'rope_type|text_config extracted from the model config does not""",
+    "Install the versions of vLLM and transformers that the model's card asks for. Usually that "
+    "means upgrading both together, since each vLLM needs the transformers that it was released "
+    "with.",
+    "If the model was saved by another major version of transformers, or is an old download, get "
+    "its config and tokenizer files again from the base model.",
+)
+CAUSES.add(
+    "package_versions",
+    "The installed packages' versions do not fit together.",
+    r"""cannot import name|is already used by a transformers config|numpy\.dtype size changed
+    has no attribute '?all_special_tokens_extended|numpy\.core\.multiarray failed
+    _ARRAY_API not found
+    module '(torch|triton|transformers|numpy|flashinfer|pynvml|ray)[\w.]*' has no attribute
+    type object '\w+' has no attribute|'\w*(Tokenizer|Processor)\w*' object has no attribute
+    is required for a normal functioning|could not import module '\w+'
+    version \(\S+\) does not match""",
+    "Put back the versions that this vLLM was released with: `pip check` lists those that differ, "
+    "and transformers is the usual one. Or upgrade vLLM to match them.",
+    FRESH_INSTALL,
+)
+CAUSES.also(
+    r"""got an unexpected keyword argument|missing \d+ required positional argument""",
+    stages=BEFORE_SERVING,
+)
+CAUSES.add(
+    "weights_mismatch",
+    "The checkpoint's weights do not match the model that vLLM built from its config.",
+    r"""no module or parameter named|weights were not initialized from checkpoint
+    attempted to load weight .{0,100} into parameter""",
+    "Upgrade vLLM: the checkpoint may be newer, or quantized in a way that this version does not "
+    "know. If you made or merged it, check that its config.json belongs to its weights.",
+)
+CAUSES.also(
+    r"""^KeyError|^AssertionError|size of tensor a|exceeds dimension size
+    is invalid for input of size""",
+    frame=r"load_weights|weight_loader|load_\w+_weight",
+)
+CAUSES.add(
+    "tokenizer_not_loaded",
+    "The model's tokenizer could not be loaded.",
+    r"""can't load tokenizer for|couldn't instantiate the backend tokenizer
+    failed to load the tokenizer
+    can't load (image processor|feature extractor|video processor) for""",
+    "Check that the model's folder has its tokenizer and processor files, or pass the base model "
+    "as --tokenizer. Some need the sentencepiece or tiktoken package.",
+)
