@@ -18,9 +18,9 @@ from vllm_probe.adapters.v1_steps import wrap_steps
 from vllm_probe.agent import agent as agents
 from vllm_probe.agent import log
 from vllm_probe.agent.launch import Identity
+from vllm_probe.agent.metrics.exposition import StateCollector
 from vllm_probe.agent.records import RowReader
 from vllm_probe.agent.segment import Segment
-from vllm_probe.agent.stop import wait_until_saved
 from vllm_probe.formats import layout
 from vllm_probe.stalls.garbage import GcLog
 from vllm_probe.timing import graphs
@@ -131,6 +131,10 @@ class Rig:
         self.overwritten += 1
 
 
+def _raise(error):
+    raise error
+
+
 class _Model:
     def __call__(self, call, args, positions):
         return call(*args)
@@ -191,12 +195,29 @@ class ProbedWorker:
         cells = self.recorder.steps.ring.cells
         return cells[HEAD] - cells[TAIL]
 
+    def on_agent_thread(self, call):
+        return self.agent.thread.call(self.agent.features.state, call)
+
+    def export(self):
+        """Have what the device has finished read, without waiting for the next batch."""
+        self.on_agent_thread(self.agent.export_now)
+
+    def wait_for_files(self):
+        self.agent.folder.call(self.agent.features.files, bool, 60)
+
     def save(self):
         """Have what the device has finished read and written, and wait for that."""
-        agent = self.agent
-        agent.thread.call(agent.features.state, self.recorder.exporter.export)
-        wait_until_saved(agent.peers, [agent.peers.own])
-        agent.folder.call(agent.features.files, bool, 60)
+        self.export()
+        self.agent.peers.wait_until_saved([self.agent.peers.own])
+        self.wait_for_files()
+
+    def scrape(self):
+        """The text of /metrics, once the agent has caught up."""
+        self.on_agent_thread(self.agent.state.publish)
+        return StateCollector(self.agent.readings, _raise).text()
+
+    def features_off(self):
+        return [name for name, each in vars(self.agent.features).items() if not each.on]
 
     def records(self):
         self.save()
@@ -207,6 +228,6 @@ class ProbedWorker:
 
     def metric(self, name, *labels):
         """As a scrape would find it once the agent has caught up."""
-        self.agent.thread.call(self.agent.features.state, self.agent.state.publish)
+        self.on_agent_thread(self.agent.state.publish)
         rows = self.agent.peers.own.state().metrics
         return sum(row.value for row in rows if (row.name, tuple(row.labels)) == (name, labels))

@@ -11,7 +11,6 @@ from typing import Any
 
 from vllm_probe.agent import log
 from vllm_probe.agent.agent import current_agent
-from vllm_probe.agent.recorder import Recorder
 from vllm_probe.agent.records import tape_record
 from vllm_probe.redact.messages import describe_error
 from vllm_probe.settings import Settings, in_vendor_warm_up
@@ -56,12 +55,6 @@ def _checked_metadata(metadata: dict[str, Any]) -> dict[str, Value]:
                 f"metadata {key!r} must be a bool, an int or a string of at most 64 characters"
             )
     return checked
-
-
-def _recorder() -> Recorder | None:
-    """Only a vLLM worker has one. Any other program has only the log."""
-    agent = current_agent()
-    return agent.recorder if agent else None
 
 
 def in_startup() -> bool:
@@ -175,8 +168,8 @@ class Manual:
         if tape.dropped:
             log.warn_once(f"A record holds only the first {MAX_REGIONS} regions and counts.")
         self._previous_end_ns = end_ns
-        if recorder := _recorder():
-            recorder.exporter.keep_flushed(record, tape.dropped)
+        if (agent := current_agent()) and agent.exporter:
+            agent.exporter.keep_flushed(record, tape.dropped)
         return log.print_record(record)
 
     def _tape(self) -> Tape:
@@ -193,8 +186,8 @@ class Manual:
             self._tape().mark(edge)
 
     def _clock(self) -> Clock:
-        if recorder := _recorder():
-            return recorder.device_clock
+        if (agent := current_agent()) and agent.recorder:
+            return agent.recorder.device_clock
         # Only a program that already uses CUDA is timed on it: starting it would break forks.
         torch = sys.modules.get("torch")
         cuda = getattr(torch, "cuda", None)

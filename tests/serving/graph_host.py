@@ -110,7 +110,7 @@ def main():
         cuda.run()
         wrap_whole_step(recorder, lambda _: Batch("decode", 5, 0, 5), replay)()
         cuda.run()
-        agent.thread.call(agent.features.records, recorder.exporter.export)
+        agent.thread.call(agent.features.records, agent.exporter.export)
 
 
 if __name__ == "__main__":

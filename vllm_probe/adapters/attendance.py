@@ -6,7 +6,6 @@ from vllm_probe.adapters import installed
 from vllm_probe.adapters.ranks import dp_rank_of
 from vllm_probe.agent.agent import Agent
 from vllm_probe.agent.blind_spots import MissingError
-from vllm_probe.agent.engine import workers_of
 
 # A worker's attribute: "" once its steps are wrapped, and until then why they are not.
 PROBLEM = "vllm_probe_problem"
@@ -29,7 +28,7 @@ def check_workers(executor: Any, agent: Agent) -> None:
         # A headless node's executor only follows, and cannot call its workers.
         if getattr(parallel, "node_rank_within_dp", 0):
             return
-        if len(workers_of(agent, dp_rank_of(parallel))) >= parallel.world_size:
+        if len(agent.peers.workers_of(dp_rank_of(parallel))) >= parallel.world_size:
             return
         answers = executor.collective_rpc(_question())
         if absent := [(rank, host, why) for rank, host, why in answers if why]:

@@ -17,7 +17,6 @@ from vllm_probe.agent.agent import Agent, current_agent
 from vllm_probe.agent.launch import find_launch, start_own_launch
 from vllm_probe.agent.metrics.exposition import Reading
 from vllm_probe.agent.segment import Stamp
-from vllm_probe.agent.stop import orderly_stop
 from vllm_probe.redact.redactor import remember_secrets
 from vllm_probe.stalls.loop import LoopWatch
 from vllm_probe.stalls.unread import unread_request
@@ -117,7 +116,7 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
                 watch.stop()
             # These have no later place to mark a stop. After a death, that is left to be reported.
             if (is_v0() or why_unsupported()) and not agent.peers.dead():
-                with orderly_stop(agent, {}):
+                with agent.orderly_stop({}):
                     pass
 
     return watched_main_loop

@@ -15,7 +15,6 @@ from vllm_probe.adapters import installed, table
 from vllm_probe.adapters.patches import Wrap
 from vllm_probe.adapters.ranks import predict
 from vllm_probe.agent.agent import Agent, current_agent
-from vllm_probe.agent.stop import orderly_stop
 from vllm_probe.formats.base import Process
 from vllm_probe.timing.steps import Call
 
@@ -118,7 +117,7 @@ def _wrap_stop(actors: Callable[[Any], Actors], stop: Call) -> Call:
         # An engine that is an actor tells nobody of its error, and stops its workers in `finally`.
         if isinstance(error, Exception) and agent.identity.process.role == "engine":
             agent.failures.relayed_error(error)
-        with orderly_stop(agent, {}):
+        with agent.orderly_stop({}):
             return stop(self, *args, **kwargs)
 
     return marking_stop

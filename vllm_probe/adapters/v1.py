@@ -15,7 +15,6 @@ from vllm_probe.adapters.startup import start_agent, startup_phase
 from vllm_probe.adapters.v1_steps import wrap_steps
 from vllm_probe.agent.agent import Agent, current_agent
 from vllm_probe.agent.recorder import Recorder
-from vllm_probe.agent.stop import orderly_stop
 from vllm_probe.timing.steps import Call
 
 
@@ -120,7 +119,7 @@ def _stopping(children: Iterable[Any]) -> AbstractContextManager[None]:
             if child.exitcode is None and wait([child.sentinel], 0):
                 child.join(2)
             exit_codes[child.pid] = child.exitcode
-    return orderly_stop(agent, exit_codes)
+    return agent.orderly_stop(exit_codes)
 
 
 def _wrap_stop_processes(stop: Call) -> Call:

@@ -2,7 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ from vllm_probe.agent.blind_spots import BlindSpots, MissingError
 from vllm_probe.agent.bundles import Bundles
 from vllm_probe.agent.deliveries import Deliveries
 from vllm_probe.agent.engine import EngineExporter
-from vllm_probe.agent.failures import Failures
+from vllm_probe.agent.exporter import Exporter
+from vllm_probe.agent.failures import ExitCodes, Failures
 from vllm_probe.agent.features import Feature, Features
 from vllm_probe.agent.folder import LaunchFolder, UnwritableError
+from vllm_probe.agent.gpus import GpuSampler
 from vllm_probe.agent.hangs import HangWatch
 from vllm_probe.agent.host import HostSampler
 from vllm_probe.agent.jobs import Threads
@@ -24,19 +28,21 @@ from vllm_probe.agent.manifest import Manifest
 from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.agent.metrics.exposition import Reading, saved_readings
 from vllm_probe.agent.monitor import Monitor
+from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.peers import Peers, remove_dead_launches
 from vllm_probe.agent.recorder import Recorder
 from vllm_probe.agent.retention import Retention
 from vllm_probe.agent.rollups import Rollups
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.stalls import Stalls
-from vllm_probe.agent.state import StatePublisher
-from vllm_probe.agent.stop import orderly_stop, wait_until_saved
+from vllm_probe.agent.state import StatePublisher, save_states
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.agent.writer import Writer
 from vllm_probe.crash.reserve import release_room
 from vllm_probe.crash.verdict import previous_failure
 from vllm_probe.formats.base import Role
+from vllm_probe.formats.heartbeat import mark_stopping
+from vllm_probe.formats.launch import Stopping
 from vllm_probe.formats.scheduler import Engine
 from vllm_probe.redact.harmless import harmless_values
 from vllm_probe.redact.messages import describe_error
@@ -49,10 +55,7 @@ _SCRAPE_DISK_S = 0.05
 
 
 class Agent:
-    """Making one starts nothing but the folder's writer; `start` does the rest.
-
-    A part that is given the agent takes what it needs from the parts made before it.
-    """
+    """Making one starts nothing but the folder's writer; `start` does the rest."""
 
     def __init__(self, settings: Settings, role: Role, flags: dict[str, Any]) -> None:
         self.settings = settings
@@ -66,7 +69,7 @@ class Agent:
         self.features = features = Features(self._report_fault)
         self.threads = threads = Threads()
         self.peers = peers = Peers(self.launch)
-        self.thread = AgentThread(peers.inbox)
+        self.thread = thread = AgentThread(peers.inbox)
         self.counters = counters = Counters(self.thread.wake)
         self.log = ServerLog(settings.log_every, features.log, counters, threads)
         self.folder = folder = LaunchFolder(
@@ -84,22 +87,40 @@ class Agent:
         identity = self.identity
         self.manifest = Manifest(identity, head, settings, flags)
         self.rollups = Rollups(folder, identity.process.pid, features.rollups)
-        self.state = StatePublisher(identity, counters, peers, folder, threads, features.state)
-        self.stalls = Stalls(
-            settings, identity, peers, folder, counters, self.thread, features.stalls
+        self.outputs = outputs = Outputs(folder, self.rollups, counters, self.log)
+        self.state = state = StatePublisher(
+            identity, counters, peers, folder, threads, features.state
         )
-        self.deliveries = Deliveries(
-            identity, folder, self.rollups, counters, features.metrics, self.thread.wake
+        self.stalls = Stalls(settings, identity, peers, folder, counters, thread, features.stalls)
+        self.deliveries = Deliveries(identity, outputs, features.metrics, thread.wake)
+        self.host = HostSampler(identity, peers.own.segment, outputs, thread, self._busy_thread)
+        self.blind_spots = BlindSpots(peers, outputs, state, thread, features.state)
+        bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)
+        self.failures = Failures(
+            peers, outputs, state, bundles, thread, features.crash, self.export_now
         )
-        self.bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)
-        self.blind_spots = BlindSpots(self)
-        self.failures = Failures(self)
-        self.hangs = HangWatch(self)
-        self.monitor = Monitor(self)
-        self.host = HostSampler(self)
+        self.hangs = HangWatch(
+            settings.hang_seconds, peers, outputs, bundles, features.watchdog, self.publish_stacks
+        )
+        self.monitor = Monitor(
+            identity,
+            peers,
+            folder,
+            self.manifest,
+            self.failures,
+            self.hangs,
+            GpuSampler(outputs, thread, threads, features.gpu),
+            thread,
+            threads,
+            features,
+            # Ray ends another node's workers without notice, so there a death may be a stop. The
+            # engine can tell, and reports it.
+            reports_deaths=head.is_on_this_host,
+        )
 
-        # Only a worker has one, from when its device is known.
+        # Only a worker has these, from when its device is known.
         self.recorder: Recorder | None = None
+        self.exporter: Exporter | None = None
         # Only a process with a scheduler has one. With one GPU that is the worker's.
         self.engine: EngineExporter | None = None
 
@@ -135,17 +156,53 @@ class Agent:
 
     def start_recording(self, device_clock: Clock, steps_ahead: int | None = None) -> Recorder:
         """Make this process a worker that records forwards."""
-        self.recorder = Recorder(self, device_clock, steps_ahead)
+        self.recorder = Recorder(
+            device_clock,
+            steps_ahead,
+            self.settings,
+            self.identity.process,
+            self.peers,
+            self.outputs,
+            self.failures,
+            self.thread,
+            self.threads,
+            self.features,
+        )
+        self.exporter = Exporter(
+            self.recorder.steps,
+            self.settings,
+            self.identity,
+            self.peers,
+            self.outputs,
+            self.state,
+            self.stalls,
+            self.thread,
+            self.features,
+            self.recorder.device_failed,
+        )
         self.thread.add_first_task(self.features.capture, self.recorder.captures.run)
         # Not under `records`: with that off it must still empty the ring, or it would read as hung.
-        self.thread.add_first_task(self.features.exporter, self.recorder.exporter.run)
+        self.thread.add_first_task(self.features.exporter, self.exporter.run)
         self.peers.own.segment.stamp(Stamp.BECAME_WORKER)
         return self.recorder
 
     def start_engine(self, engine: Engine, bare_id: Callable[[str], str]) -> EngineExporter:
         """Make this process save a scheduler's steps. Later engines here share the exporter."""
         if self.engine is None:
-            self.engine = EngineExporter(self, engine, bare_id)
+            workers = self.peers.workers_of(engine.dp_rank)
+            # The workers have agreed on a run, and it need not be this process's.
+            if workers and not self.recorder and (state := workers[-1].state()):
+                self.identity.run = engine.run = state.run
+            self.engine = EngineExporter(
+                engine,
+                bare_id,
+                workers,
+                self.peers,
+                self.outputs,
+                self.features,
+                self.thread.wake,
+                self.blind_spots if self.settings.auto else None,
+            )
             self.thread.add_first_task(self.features.scheduler, self.engine.run)
             self.folder.put(self.features.manifest, self.engine.ensure_saved)
             self.peers.own.segment.levels[Level.ENGINE_DP_RANK] = engine.dp_rank
@@ -159,8 +216,8 @@ class Agent:
 
     def export_now(self) -> None:
         """On the agent's thread: deliver the finished steps without waiting for the batch."""
-        if self.recorder:
-            self.features.exporter.run(self.recorder.exporter.export)
+        if self.exporter:
+            self.features.exporter.run(self.exporter.export)
         if self.engine:
             self.features.scheduler.run(self.engine.export)
 
@@ -177,14 +234,38 @@ class Agent:
             self._saved_readings = saved.result or self._saved_readings
         return list((self._saved_readings | readings).values())
 
+    @contextmanager
+    def orderly_stop(self, exit_codes: ExitCodes) -> Iterator[None]:
+        """Wrap the code with which vLLM ends its processes. It raises only what that code does.
+
+        It marks the stop, and gets every process's last records saved before vLLM kills it.
+        `exit_codes` are those of the caller's children, by pid.
+        """
+        features, peers, evidence = self.features, self.peers, None
+        with features.crash:
+            if not peers.stopping():
+                self.thread.call(features.crash, partial(self.failures.before_stop, exit_codes))
+                self._mark_stop()
+            evidence = self.thread.call(features.watchdog, self.hangs.before_stop)
+            peers.wait_until_saved(peers.members())
+        try:
+            yield
+        finally:
+            with features.crash:
+                if evidence:
+                    report = partial(self.hangs.report, evidence, ended_by_stop=True)
+                    self.thread.call(features.watchdog, report)
+                # Their own files may show a forward in flight that has finished since.
+                self.folder.call(features.state, partial(save_states, peers.members()))
+
     def stop(self) -> None:
         """At exit. Most of a server's processes are killed, and never get here."""
         # A worker's own exit says nothing about the launch, unless it is all that there is.
         if self.is_first:
-            with orderly_stop(self, {}):
+            with self.orderly_stop({}):
                 pass
         else:
-            wait_until_saved(self.peers, [self.peers.own])
+            self.peers.wait_until_saved([self.peers.own])
         self.thread.stop()
         self.log.close()
         if self.is_first:
@@ -199,6 +280,18 @@ class Agent:
         self.stalls.gc.remove()
         self.monitor.close()
         self.peers.close()
+
+    def _mark_stop(self) -> None:
+        self.peers.own.segment.stamp(Stamp.BEGAN_STOP)
+        stopping = Stopping(time_unix_us=time.time_ns() // 1000, pid=self.peers.own.pid)
+        # First, so that a folder that was moved since the last one is not left to read as killed.
+        self.monitor.save_heartbeat()
+        self.folder.put(self.features.files, lambda folder: mark_stopping(folder, stopping))
+
+    def _busy_thread(self) -> int | None:
+        if self.recorder and self.recorder.steps.ring.busy:
+            return self.recorder.steps.serving_thread
+        return self.engine.thread if self.engine and self.engine.busy else None
 
     def _make_room(self, folder: Path) -> None:
         retention = Retention(folder.parent, self.settings.max_mb * 1_000_000)

@@ -1,13 +1,14 @@
 """Says what the probe is not recording: once in a node's log, in a metric, and in the folder."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
+from vllm_probe.agent.features import Feature
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Peers
+from vllm_probe.agent.state import StatePublisher
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.formats.state import BlindSpot, BlindSpotReason
 from vllm_probe.redact.redactor import redact_secrets
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 
 class MissingError(AttributeError):
@@ -19,13 +20,19 @@ class MissingError(AttributeError):
 
 
 class BlindSpots:
-    def __init__(self, agent: "Agent") -> None:
-        self._feature = agent.features.state
-        self._thread = agent.thread
-        self._peers = agent.peers
-        self._counters = agent.counters
-        self._log = agent.log
-        self._state = agent.state
+    def __init__(
+        self,
+        peers: Peers,
+        outputs: Outputs,
+        state: StatePublisher,
+        thread: AgentThread,
+        feature: Feature,
+    ) -> None:
+        self._peers = peers
+        self._outputs = outputs
+        self._state = state
+        self._thread = thread
+        self._feature = feature
 
     def report(self, reason: BlindSpotReason, text: str, *, no_records: bool = True) -> None:
         """From any thread, without blocking. `no_records` is False if only a feature is lost."""
@@ -39,7 +46,7 @@ class BlindSpots:
         # Several processes see that records are missing. The first is nearest to the cause.
         if self._peers.is_first_to_say("no records" if spot.no_records else spot.text):
             spot.text = redact_secrets(spot.text)
-            self._log.warning(f"{spot.text} vLLM serves as usual.")
-            self._counters.set("not_recording", (spot.reason,), 1)
+            self._outputs.log.warning(f"{spot.text} vLLM serves as usual.")
+            self._outputs.counters.set("not_recording", (spot.reason,), 1)
             self._state.blind_spots.append(spot)
             self._state.publish_and_save()

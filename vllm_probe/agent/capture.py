@@ -7,11 +7,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_probe.agent import capture_files
+from vllm_probe.agent.features import Features
+from vllm_probe.agent.jobs import Threads
+from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.writer import Writer
 from vllm_probe.formats import layout
+from vllm_probe.formats.base import Process
 from vllm_probe.formats.capture import (
     MAX_EVENTS,
     MAX_SECONDS,
@@ -28,9 +32,6 @@ from vllm_probe.timing import profiler
 from vllm_probe.timing.layers import LayerWrappers, timed
 from vllm_probe.timing.ring import HEAD
 from vllm_probe.timing.steps import EXECUTE_EDGE, Call, ReadWork, Steps
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 # Just under the exporter's period, whose wake-ups it uses.
 _LOOK_EVERY_S = 0.3
@@ -91,18 +92,26 @@ class _Tracing:
 class Captures:
     """The folder's writer arms a capture, the serving thread runs it, and a writer saves it."""
 
-    def __init__(self, agent: "Agent", steps: Steps, read_work: ReadWork) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        read_work: ReadWork,
+        process: Process,
+        outputs: Outputs,
+        threads: Threads,
+        features: Features,
+    ) -> None:
         self.host = Host()
         self.tracing: _Tracing | None = None
-        self._feature = agent.features.capture
-        self._files = agent.features.files
-        self._process = agent.identity.process
-        self._folder = agent.folder
-        self._log = agent.log
+        self._feature = features.capture
+        self._files = features.files
+        self._process = process
+        self._folder = outputs.folder
+        self._log = outputs.log
         self._steps = steps
         self._read_work = read_work
         # Compressing a trace takes seconds, which the records must not wait for.
-        self._saver = Writer("capture", self._files, agent.threads)
+        self._saver = Writer("capture", self._files, threads)
         # The request, and the step from which to trace.
         self._armed: tuple[CaptureRequest, int] | None = None
         self._last_id = ""

@@ -5,13 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
-
 from vllm_probe.agent.features import Feature
-from vllm_probe.agent.folder import LaunchFolder
 from vllm_probe.agent.launch import Identity
-from vllm_probe.agent.metrics.counters import Counters
-from vllm_probe.agent.rollups import Rollups
+from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
@@ -30,20 +26,13 @@ class Deliveries:
     """`handed_on` is for the event loop, and only appends. The rest is for the agent's thread."""
 
     def __init__(
-        self,
-        identity: Identity,
-        folder: LaunchFolder,
-        rollups: Rollups,
-        counters: Counters,
-        metrics: Feature,
-        wake: Callable[[], None],
+        self, identity: Identity, outputs: Outputs, metrics: Feature, wake: Callable[[], None]
     ) -> None:
         # Whether the engines run on this host, and so have its monotonic clock.
         self.share_clock = True
         self._identity = identity
-        self._folder = folder
-        self._rollups = rollups
-        self._counters = counters
+        self._outputs = outputs
+        self._counters = outputs.counters
         self._metrics = metrics
         self._wake = wake
         self._late_us: dict[int, int] = {}
@@ -89,13 +78,10 @@ class Deliveries:
         for left in range(len(self._rows), 0, -_ROWS_AT_ONCE):
             rows = [self._rows.popleft() for _ in range(min(left, _ROWS_AT_ONCE))]
             period = Rows.since(rows[0].time_unix_us, len(rows))
-            self._folder.append(
-                layout.DELIVERIES, msgspec.json.Encoder().encode_lines(rows), period
-            )
-            self._rollups.add(layout.DELIVERIES, rows)
+            self._outputs.save(layout.DELIVERIES, rows, period)
             self._metrics.run(partial(self._count, rows))
             dropped, self._dropped = self._dropped, 0
-            self._folder.lose(layout.DELIVERIES, period._replace(number=dropped))
+            self._outputs.folder.lose(layout.DELIVERIES, period._replace(number=dropped))
             # The event loop gets the GIL back.
             time.sleep(0)
 

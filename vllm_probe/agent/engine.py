@@ -6,23 +6,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from vllm_probe.agent.blind_spots import BlindSpots
+from vllm_probe.agent.features import Features
 from vllm_probe.agent.host import SAMPLE_EVERY_S
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.metrics.engine import EngineMetrics
-from vllm_probe.agent.peers import Member
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.request import RequestRow, hash_id
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 Item = TypeVar("Item")
 
@@ -36,35 +36,41 @@ class EngineExporter:
     """`await_step` and the `keep_` methods are for the engine's thread, and only append.
 
     `bare_id` turns the engine's id for a request into the part that its client knows.
+    `blind_spots` is told of workers that make no records; None if none are expected to.
     """
 
-    def __init__(self, agent: "Agent", engine: Engine, bare_id: Callable[[str], str]) -> None:
-        self._workers = workers_of(agent, engine.dp_rank)
-        # The workers have agreed on a run, and it need not be this process's.
-        if self._workers and not agent.recorder and (state := self._workers[-1].state()):
-            agent.identity.run = engine.run = state.run
+    def __init__(
+        self,
+        engine: Engine,
+        bare_id: Callable[[str], str],
+        workers: list[Member],
+        peers: Peers,
+        outputs: Outputs,
+        features: Features,
+        wake: Callable[[], None],
+        blind_spots: BlindSpots | None,
+    ) -> None:
+        self._workers = workers
         self.engine = engine
         self.next_step = 0
         self.thread: int | None = None
         self._bare_id = bare_id
         self._key = bytes.fromhex(engine.id_key)
-        self._levels = agent.peers.own.segment.levels
-        self._features = agent.features
-        self._folder = agent.folder
-        self._rollups = agent.rollups
-        self._wake = agent.thread.wake
-        self._monitor_inbox = agent.peers.monitor_inbox
-        self._metrics = EngineMetrics(agent.counters, engine)
-        self._encoder = msgspec.json.Encoder()
+        self._levels = peers.own.segment.levels
+        self._features = features
+        self._outputs = outputs
+        self._folder = outputs.folder
+        self._wake = wake
+        self._monitor_inbox = peers.monitor_inbox
+        self._metrics = EngineMetrics(outputs.counters, engine)
         self._steps: deque[SchedulerStep] = deque()
         self._requests: deque[tuple[str, RequestRow]] = deque()
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
         self._next_batch_s: float | None = None
         # Rows that were dropped are from after this moment.
         self._exported_us = 0
-        self._blind_spots = agent.blind_spots
-        # The workers whose first forward is still to be seen.
-        self._unseen = self._workers if agent.settings.auto else []
+        # None once the first step has been checked.
+        self._blind_spots = blind_spots
 
     @property
     def busy(self) -> bool:
@@ -115,18 +121,18 @@ class EngineExporter:
     def export(self) -> None:
         metrics = self._features.metrics
         cpu_wait_ppm = max((w.segment.levels[Level.CPU_WAIT_PPM] for w in self._workers), default=0)
-        if self._unseen and self._steps:
-            self._features.attendance.run(self._check_workers_record)
+        if self._blind_spots and self._steps:
+            check, self._blind_spots = partial(self._check_workers_record, self._blind_spots), None
+            self._features.attendance.run(check)
         for steps in _take(self._steps):
-            self._folder.append(layout.SCHEDULER, self._encoder.encode_lines(steps), _rows(steps))
-            self._rollups.add(layout.SCHEDULER, steps)
+            self._outputs.save(layout.SCHEDULER, steps, _rows(steps))
             metrics.run(partial(self._metrics.count_steps, steps, cpu_wait_ppm / 1e6))
         for ended in _take(self._requests):
             rows = [row for _, row in ended]
             for engine_id, row in ended:
                 row.id = hash_id(self._bare_id(engine_id), self._key)
             ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
-            self._folder.append(layout.REQUESTS, self._encoder.encode_lines(rows), ends)
+            self._folder.append(layout.REQUESTS, msgspec.json.Encoder().encode_lines(rows), ends)
         if not self._levels[_AWAITED]:
             metrics.run(self._metrics.go_idle)
         for series, dropped in self._dropped.items():
@@ -134,11 +140,11 @@ class EngineExporter:
             self._folder.lose(series, Rows.since(self._exported_us, dropped))
         self._exported_us = time.time_ns() // 1000
 
-    def _check_workers_record(self) -> None:
+    def _check_workers_record(self, blind_spots: BlindSpots) -> None:
         """A step has ended, so every worker has begun a forward."""
-        workers, self._unseen = self._unseen, []
+        workers = self._workers
         if blind := sum(each.alive and not each.stamp_ns(Stamp.BEGAN_SERVING) for each in workers):
-            self._blind_spots.report(
+            blind_spots.report(
                 "no_records",
                 f"Requests are being served, but no record has come from {blind} of this engine's "
                 f"{len(workers)} workers on {self.engine.host}: their steps do not go through the "
@@ -179,16 +185,3 @@ def _take(queue: deque[Item]) -> Iterator[list[Item]]:
         yield [queue.popleft() for _ in range(count)]
         if left := left - count:
             time.sleep(0)
-
-
-def workers_of(agent: "Agent", dp_rank: int) -> list[Member]:
-    """An engine's workers on this host, oldest first."""
-    if agent.recorder:
-        return [agent.peers.own]
-    return [
-        member
-        for member in agent.peers.members()
-        if member.joined_ns > agent.peers.own.joined_ns
-        and (state := member.state())
-        and (state.process.role, state.process.dp_rank) == ("worker", dp_rank)
-    ]

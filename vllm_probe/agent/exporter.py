@@ -5,26 +5,31 @@ import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from vllm_probe.agent.features import Features
 from vllm_probe.agent.inbox import WORK_BEGAN
+from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.forwards import count_automatic, count_manual, forward_seconds
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Peers
 from vllm_probe.agent.records import Finished, RowReader
 from vllm_probe.agent.series import Rows
+from vllm_probe.agent.stalls import Stalls
+from vllm_probe.agent.state import StatePublisher
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.formats import layout
 from vllm_probe.formats.names import GRAPH_MODES, MODEL, PHASES
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
 from vllm_probe.rollups.forwards import with_facts
+from vllm_probe.settings import Settings
 from vllm_probe.stalls.slow_forward import SlowForwards
 from vllm_probe.timing.ring import BUSY, DETAIL, HEAD, RUNNING, TAIL
 from vllm_probe.timing.steps import DETAILED_AT_FIRST, Steps
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 BATCH_EVERY_S = 0.4
 # After this long without a forward, it sleeps until the serving thread wakes it.
@@ -87,25 +92,35 @@ class Exporter:
     """Runs on the agent's thread. `device_failed` gets an error that the device raised here."""
 
     def __init__(
-        self, agent: "Agent", steps: Steps, device_failed: Callable[[Exception], None]
+        self,
+        steps: Steps,
+        settings: Settings,
+        identity: Identity,
+        peers: Peers,
+        outputs: Outputs,
+        state: StatePublisher,
+        stalls: Stalls,
+        thread: AgentThread,
+        features: Features,
+        device_failed: Callable[[Exception], None],
     ) -> None:
         self._steps = steps
         self._cells = steps.ring.cells
-        self._automatic = agent.settings.auto
-        self._features = agent.features
-        self._counters = agent.counters
-        self._folder = agent.folder
-        self._rollups = agent.rollups
-        self._identity = agent.identity
-        self._log = agent.log
-        self._state = agent.state
-        self._thread = agent.thread
-        self._monitor_inbox = agent.peers.monitor_inbox
+        self._automatic = settings.auto
+        self._features = features
+        self._counters = outputs.counters
+        self._folder = outputs.folder
+        self._rollups = outputs.rollups
+        self._identity = identity
+        self._log = outputs.log
+        self._state = state
+        self._thread = thread
+        self._monitor_inbox = peers.monitor_inbox
         self._device_failed = device_failed
-        row_regions = agent.settings.mode != "sync"
-        self._reader = RowReader(steps, agent.identity, agent.stalls.gc, row_regions=row_regions)
-        self._slow = SlowForwards(agent.stalls.threshold_s, agent.stalls.report)
-        self._look_every_s = min(max(agent.stalls.threshold_s, 0.02), BATCH_EVERY_S)
+        row_regions = settings.mode != "sync"
+        self._reader = RowReader(steps, identity, stalls.gc, row_regions=row_regions)
+        self._slow = SlowForwards(stalls.threshold_s, stalls.report)
+        self._look_every_s = min(max(stalls.threshold_s, 0.02), BATCH_EVERY_S)
         self._encoder = msgspec.json.Encoder()
         self._flushed_by_hand: list[Record] = []
         self._next_index = self._dropped = self._detailed_decodes = self._last_step = 0

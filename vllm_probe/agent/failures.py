@@ -3,15 +3,19 @@
 import signal
 import time
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm_probe.agent.bundles import Bundles
 from vllm_probe.agent.exit_codes import ExitWatch
-from vllm_probe.agent.peers import Member
+from vllm_probe.agent.features import Feature
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Stamp
-from vllm_probe.agent.state import save_states
+from vllm_probe.agent.state import StatePublisher, save_states
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.death import read_fatal_stack
 from vllm_probe.crash.devices import read_own_device
@@ -20,9 +24,6 @@ from vllm_probe.crash.serving import death_bundle, error_bundle, nan_bundle
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.state import InFlight, State
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 _CLEAN_EXITS = (0, -signal.SIGTERM, -signal.SIGINT)
 _STOP_MARK_S = 0.8
@@ -39,15 +40,24 @@ class Failures:
     deadline, while the agent's thread builds the bundle. No method raises.
     """
 
-    def __init__(self, agent: "Agent") -> None:
-        self._feature = agent.features.crash
-        self._thread = agent.thread
-        self._peers = agent.peers
-        self._state = agent.state
-        self._counters = agent.counters
-        self._folder = agent.folder
-        self._bundles = agent.bundles
-        self._export_now = agent.export_now
+    def __init__(
+        self,
+        peers: Peers,
+        outputs: Outputs,
+        state: StatePublisher,
+        bundles: Bundles,
+        thread: AgentThread,
+        feature: Feature,
+        export_now: Callable[[], None],
+    ) -> None:
+        self._peers = peers
+        self._counters = outputs.counters
+        self._folder = outputs.folder
+        self._state = state
+        self._bundles = bundles
+        self._thread = thread
+        self._feature = feature
+        self._export_now = export_now
         self._history: AllocatorHistory | None = None
         self._known: set[Hashable] = set()
         self._exits = ExitWatch()

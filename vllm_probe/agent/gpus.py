@@ -3,17 +3,17 @@
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
+from vllm_probe.agent.features import Feature
+from vllm_probe.agent.jobs import Threads
+from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.peers import Member
 from vllm_probe.agent.series import Rows
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.agent.writer import Writer
 from vllm_probe.formats import layout
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.gpu.nvml import THROTTLE_REASONS, GpuLostError, GpuReader
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 
 @dataclass
@@ -30,15 +30,17 @@ class _Gpu:
 class GpuSampler:
     """The node's monitor calls it, on the agent's thread."""
 
-    def __init__(self, agent: "Agent") -> None:
-        self._feature = agent.features.gpu
-        self._counters = agent.counters
-        self._folder = agent.folder
-        self._rollups = agent.rollups
-        self._thread = agent.thread
-        self._log = agent.log
+    def __init__(
+        self, outputs: Outputs, thread: AgentThread, threads: Threads, feature: Feature
+    ) -> None:
+        self._feature = feature
+        self._counters = outputs.counters
+        self._folder = outputs.folder
+        self._rollups = outputs.rollups
+        self._log = outputs.log
+        self._thread = thread
         # NVML can block for seconds on a failing GPU.
-        self._writer = Writer("gpu", self._feature, agent.threads)
+        self._writer = Writer("gpu", self._feature, threads)
         self._gpus: dict[Member, _Gpu] = {}
 
     def follow(self, members: list[Member]) -> None:

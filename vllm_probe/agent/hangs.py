@@ -1,14 +1,17 @@
 """Notices a forward that does not end, and reports it with all ranks' stacks. Kills nothing."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from vllm_probe.agent.bundles import Bundles
+from vllm_probe.agent.features import Feature
 from vllm_probe.agent.inbox import SEND_STACKS
 from vllm_probe.agent.jobs import Job
-from vllm_probe.agent.peers import Member
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Stamp
 from vllm_probe.agent.state import save_states
 from vllm_probe.crash.brief import FAILURE_TAG
@@ -17,9 +20,6 @@ from vllm_probe.crash.stacks import RankStacks
 from vllm_probe.formats.names import PHASES
 from vllm_probe.stacks import read_from_outside
 from vllm_probe.timing.ring import Unfinished
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 # A rank that takes longer than this to send its stacks is keeping the GIL, or is suspended.
 _ANSWER_S = 0.7
@@ -46,16 +46,22 @@ class HangEvidence:
 class HangWatch:
     """For the agent's thread only."""
 
-    def __init__(self, agent: "Agent") -> None:
-        self.limit_s = agent.settings.hang_seconds
-        self.look_every_s = min(1.0, self.limit_s / 4)
-        self._feature = agent.features.watchdog
-        self._peers = agent.peers
-        self._counters = agent.counters
-        self._folder = agent.folder
-        self._log = agent.log
-        self._bundles = agent.bundles
-        self._publish_own_stacks = agent.publish_stacks
+    def __init__(
+        self,
+        limit_s: float,
+        peers: Peers,
+        outputs: Outputs,
+        bundles: Bundles,
+        feature: Feature,
+        publish_own_stacks: Callable[[], None],
+    ) -> None:
+        self.limit_s = limit_s
+        self.look_every_s = min(1.0, limit_s / 4)
+        self._peers = peers
+        self._outputs = outputs
+        self._bundles = bundles
+        self._feature = feature
+        self._publish_own_stacks = publish_own_stacks
         self._watched: tuple[int, int] | None = None
         self._watched_s = self._looked_s = 0.0
         self._reported: tuple[Overdue, Job[Path] | None] | None = None
@@ -95,7 +101,7 @@ class HangWatch:
         if overdue.finished or self._is_reported(overdue):
             return
         self._peers.own.segment.stamp(Stamp.REPORTED_HANG)
-        self._counters.add("hangs_total")
+        self._outputs.counters.add("hangs_total")
         saving = None
         # Its peers wait for ever for a rank that has failed, and that rank's bundle is the news.
         failed_ns = self._peers.latest_ns(Stamp.REPORTED_FAILURE)
@@ -106,7 +112,7 @@ class HangWatch:
                 origin, evidence.ranks, seconds=seconds, ended_by_stop=ended_by_stop
             )
             saving = self._bundles.write(bundle, ends_server=not self._peers.failure_reported())
-        self._folder.put(self._feature, partial(save_states, [overdue.member]))
+        self._outputs.folder.put(self._feature, partial(save_states, [overdue.member]))
         self._reported = overdue, saving
 
     def _is_reported(self, overdue: Overdue) -> bool:
@@ -137,10 +143,14 @@ class HangWatch:
             return
         self._reported, seconds = None, overdue.forward.age_s
         if saving:
-            self._folder.put(self._feature, partial(_note_finished, saving, round(seconds, 1)))
+            self._outputs.folder.put(
+                self._feature, partial(_note_finished, saving, round(seconds, 1))
+            )
         self._bundles.set_termination_log("")
         tagged = FAILURE_TAG + '{"event": "finished"}'
-        self._log.warning(f"The overdue forward finished after all, in {seconds:.0f} s. {tagged}")
+        self._outputs.log.warning(
+            f"The overdue forward finished after all, in {seconds:.0f} s. {tagged}"
+        )
 
 
 def _note_finished(saving: Job[Path], seconds: float, folder: Path) -> None:

@@ -7,21 +7,20 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-from vllm_probe.agent.segment import Level
+from vllm_probe.agent.launch import Identity
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.segment import Level, Segment, Stamp
 from vllm_probe.agent.series import Rows
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.crash.environment import cgroup_path
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.host import HostSample
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 # Twice the time between a worker's batches, so that the two share their wake-ups.
 SAMPLE_EVERY_S = 0.8
@@ -49,17 +48,28 @@ def host_sample(
 
 
 class HostSampler:
-    """For the agent's thread only."""
+    """For the agent's thread only. `busy_thread` gives the serving thread while it has work."""
 
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
+    def __init__(
+        self,
+        identity: Identity,
+        segment: Segment,
+        outputs: Outputs,
+        agent_thread: AgentThread,
+        busy_thread: Callable[[], int | None],
+    ) -> None:
+        self._identity = identity
+        self._segment = segment
+        self._outputs = outputs
+        self._agent_thread = agent_thread
+        self._busy_thread = busy_thread
         self._thread: int | None = None
         self._thread_stat: Path | None = None
         self._cgroup_stat = cgroup_path("cpu", "cpu.stat", "cpu.stat", holding="throttled_")
         self._before: _Totals | None = None
 
     def run(self) -> float | None:
-        """A task of the agent's. The exporters' wake-ups serve, so it asks for none."""
+        """A task of the agent's. It runs whenever an exporter wakes, and needs no timer."""
         thread, before = self._busy_thread(), self._before
         if before is None:
             if thread is not None:
@@ -67,7 +77,7 @@ class HostSampler:
                 self._before = self._totals()
         elif thread is None:
             self._before = None
-            self._agent.peers.own.segment.levels[Level.CPU_WAIT_PPM] = 0
+            self._segment.levels[Level.CPU_WAIT_PPM] = 0
             self._keep(before, self._totals())
         elif time.perf_counter_ns() // 1000 - before.monotonic_us >= SAMPLE_EVERY_S * 7 / 8 * 1e6:
             self.sample()
@@ -78,12 +88,6 @@ class HostSampler:
         if before := self._before:
             self._before = self._totals()
             self._keep(before, self._before)
-
-    def _busy_thread(self) -> int | None:
-        recorder, engine = self._agent.recorder, self._agent.engine
-        if recorder and recorder.steps.ring.busy:
-            return recorder.steps.serving_thread
-        return engine.thread if engine and engine.busy else None
 
     def _follow(self, thread: int) -> None:
         if thread != self._thread:
@@ -98,32 +102,31 @@ class HostSampler:
             cpu_us, wait_us = int(counts[0]) // 1000, int(counts[1]) // 1000
         if throttled := _THROTTLED.search(_read(self._cgroup_stat)):
             throttled_us = int(throttled[1]) if throttled[1] else int(throttled[2]) // 1000
-        suspended_us = round(self._agent.thread.suspended_s * 1e6)
+        suspended_us = round(self._agent_thread.suspended_s * 1e6)
         return _Totals(time.perf_counter_ns() // 1000, cpu_us, wait_us, throttled_us, suspended_us)
 
     def _keep(self, before: _Totals, now: _Totals) -> None:
-        agent, period_us = self._agent, now.monotonic_us - before.monotonic_us
+        period_us = now.monotonic_us - before.monotonic_us
         if period_us <= 0:
             return
-        process, counters = agent.identity.process, agent.counters
-        dp_rank = agent.engine.engine.dp_rank if agent.engine else process.dp_rank or 0
-        sample = host_sample(agent.identity.run, process, dp_rank, before.monotonic_us, period_us)
+        run, process, segment = self._identity.run, self._identity.process, self._segment
+        is_engine, counters = segment.stamps_ns[Stamp.BECAME_ENGINE], self._outputs.counters
+        dp_rank = segment.levels[Level.ENGINE_DP_RANK] if is_engine else process.dp_rank or 0
+        sample = host_sample(run, process, dp_rank, before.monotonic_us, period_us)
         sample.cpu_us, sample.cpu_wait_us, sample.throttled_us = (
             None if old is None or new is None else max(0, new - old)
             for old, new in zip(before[1:4], now[1:4], strict=True)
         )
         sample.suspended_us = min(now.suspended_us - before.suspended_us, period_us)
-        line = msgspec.json.encode(sample) + b"\n"
-        agent.folder.append(layout.HOST, line, Rows.since(sample.time_unix_us))
-        agent.rollups.add(layout.HOST, [sample])
-        ranks = None if agent.recorder else (None, None, dp_rank)
+        self._outputs.save(layout.HOST, [sample], Rows.since(sample.time_unix_us))
+        ranks = None if segment.stamps_ns[Stamp.BECAME_WORKER] else (None, None, dp_rank)
         counters.add("busy_seconds_total", (), period_us / 1e6, ranks)
         if sample.throttled_us is not None:
             counters.add("cpu_throttled_seconds_total", (), sample.throttled_us / 1e6, ranks)
         if sample.cpu_wait_us is not None:
             counters.add("cpu_wait_seconds_total", (), sample.cpu_wait_us / 1e6, ranks)
             share_ppm = 10**6 * min(sample.cpu_wait_us, period_us) // period_us
-            agent.peers.own.segment.levels[Level.CPU_WAIT_PPM] = share_ppm if self._before else 0
+            segment.levels[Level.CPU_WAIT_PPM] = share_ppm if self._before else 0
 
 
 def _read(path: Path | None) -> bytes:

@@ -8,18 +8,22 @@ import math
 import os
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 from vllm_probe.agent import inbox
+from vllm_probe.agent.failures import Failures
+from vllm_probe.agent.features import Features
+from vllm_probe.agent.folder import LaunchFolder
 from vllm_probe.agent.gpus import GpuSampler
-from vllm_probe.agent.peers import Member
+from vllm_probe.agent.hangs import HangWatch
+from vllm_probe.agent.jobs import Threads
+from vllm_probe.agent.launch import Identity
+from vllm_probe.agent.manifest import Manifest
+from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.retention import Retention
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.agent.waiting import WAITING_FROM_S, WaitingWatch, is_overdue
 from vllm_probe.agent.writer import Writer
 from vllm_probe.formats.heartbeat import HEARTBEAT_S, HeartbeatWriter, Waiting
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 # Time for a dead process's parent, which knows the exit code, to report it first.
 _PARENT_FIRST_S = 2.0
@@ -31,27 +35,39 @@ _SAMPLE_GPUS_EVERY_S = 1.0
 class Monitor:
     """Every process has one, on the agent's thread. `leading` says whether it is the node's."""
 
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        peers: Peers,
+        folder: LaunchFolder,
+        manifest: Manifest,
+        failures: Failures,
+        hangs: HangWatch,
+        gpus: GpuSampler,
+        thread: AgentThread,
+        threads: Threads,
+        features: Features,
+        *,
+        reports_deaths: bool,
+    ) -> None:
         self.leading = False
-        self._features = agent.features
-        self._identity = agent.identity
-        self._thread = agent.thread
-        self._peers = agent.peers
-        self._folder = agent.folder
-        self._manifest = agent.manifest
-        self._failures = agent.failures
-        # Ray ends another node's workers without notice, so there a death may be a stop. The
-        # engine can tell, and reports it.
-        self._reports_deaths = agent.head.is_on_this_host
-        self._hangs = agent.hangs
-        self._gpus = GpuSampler(agent)
+        self._identity = identity
+        self._peers = peers
+        self._folder = folder
+        self._manifest = manifest
+        self._failures = failures
+        self._hangs = hangs
+        self._gpus = gpus
+        self._thread = thread
+        self._features = features
+        self._reports_deaths = reports_deaths
         self._heartbeat = HeartbeatWriter()
-        self._waiting_watch = WaitingWatch(agent.peers, agent.folder)
+        self._waiting_watch = WaitingWatch(peers, folder)
         self._waiting: list[Waiting] = []
         # Listing a large directory is slow, and must not hold up the records.
-        self._pruner = Writer("prune", agent.features.files, agent.threads)
+        self._pruner = Writer("prune", features.files, threads)
         # The margin is for what the open files gain before the next of them fills.
-        self._retention = Retention(agent.folder.path.parent, agent.folder.max_bytes * 7 // 8)
+        self._retention = Retention(folder.path.parent, folder.max_bytes * 7 // 8)
         self._prune_queued = False
         self._death_watches: list[int] = []
         self._members_changed = True

@@ -10,7 +10,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from time import perf_counter_ns
+from time import perf_counter_ns, sleep
 
 import psutil
 
@@ -32,6 +32,7 @@ _INBOX = re.compile(r"(\d+)-(\d+)\.inbox")
 _ON_DEVICE_AFTER_NS = 1_000_000_000
 # What follows a failure within this time, such as vLLM's 300 s RPC timeout, is put down to it.
 _AFTERMATH_NS = 900 * 10**9
+_SAVE_NS = 900_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +197,40 @@ class Peers(LaunchMemory):
             except FileExistsError:
                 return False
         return True
+
+    def workers_of(self, dp_rank: int) -> list[Member]:
+        """The workers on this host of an engine that runs in this process, oldest first."""
+        if self.own.stamp_ns(Stamp.BECAME_WORKER):
+            return [self.own]
+        return [
+            member
+            for member in self.members()
+            if member.joined_ns > self.own.joined_ns
+            and (state := member.state())
+            and (state.process.role, state.process.dp_rank) == ("worker", dp_rank)
+        ]
+
+    def wait_until_saved(self, members: list[Member]) -> None:
+        """Ask processes to save what they hold, and wait for that, for under a second.
+
+        vLLM stops in several stages, each of which gets here. If a process has not answered an
+        earlier stage, the time already spent on it counts.
+        """
+        now_ns, asked_ns = perf_counter_ns(), self.latest_ns(Stamp.ASKED_TO_SAVE)
+
+        def unsaved(since_ns: int) -> bool:
+            return any(
+                m.stamp_ns(Stamp.SAVED) < since_ns and m.joined_ns < since_ns and m.alive
+                for m in members
+            )
+
+        if not unsaved(asked_ns):
+            asked_ns = now_ns
+            self.own.segment.stamp(Stamp.ASKED_TO_SAVE)
+        for member in members:
+            self.send(member, inbox.SAVE_NOW)
+        while unsaved(now_ns) and perf_counter_ns() < asked_ns + _SAVE_NS:
+            sleep(0.005)
 
     def latest_ns(self, stamp: Stamp) -> int:
         return max(member.stamp_ns(stamp) for member in self.members())

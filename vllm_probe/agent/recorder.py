@@ -4,25 +4,27 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_probe.agent.capture import Captures
-from vllm_probe.agent.exporter import Exporter
+from vllm_probe.agent.failures import Failures
+from vllm_probe.agent.features import Features
 from vllm_probe.agent.inbox import WORK_BEGAN
-from vllm_probe.agent.peers import describe_in_flight
+from vllm_probe.agent.jobs import Threads
+from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.peers import Peers, describe_in_flight
 from vllm_probe.agent.segment import Stamp
+from vllm_probe.agent.thread import AgentThread
 from vllm_probe.crash.nan import NanCheck
+from vllm_probe.formats.base import Process
 from vllm_probe.formats.names import SERVING_PHASES
 from vllm_probe.formats.state import InFlight
-from vllm_probe.settings import in_vendor_warm_up
+from vllm_probe.settings import Settings, in_vendor_warm_up
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.clocks import Clock, CudaClock, HostClock
 from vllm_probe.timing.graphs import GraphTiming
 from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, TAIL, Batch, Unfinished
 from vllm_probe.timing.steps import EXECUTE_EDGE, Steps
-
-if TYPE_CHECKING:
-    from vllm_probe.agent.agent import Agent
 
 # Reads the batch from a step's input; None if the step is no forward.
 Describe = Callable[[Any], Batch | None]
@@ -39,31 +41,45 @@ class Recorder:
     has finished on the device, if that is known.
     """
 
-    def __init__(self, agent: "Agent", device_clock: Clock, steps_ahead: int | None) -> None:
-        settings = agent.settings
-        self.features = agent.features
+    def __init__(
+        self,
+        device_clock: Clock,
+        steps_ahead: int | None,
+        settings: Settings,
+        process: Process,
+        peers: Peers,
+        outputs: Outputs,
+        failures: Failures,
+        thread: AgentThread,
+        threads: Threads,
+        features: Features,
+    ) -> None:
+        self.features = features
         self.device_clock = device_clock
         self.steps = Steps(
-            agent.peers.own.segment.ring,
+            peers.own.segment.ring,
             # In sync mode each timer waits for the device, so the host's time is the device's.
             HostClock() if settings.mode == "sync" else device_clock,
             CaptureGate(),
             detail_every=settings.detail_every,
             before_work=self._before_work,
-            layers_failed=agent.features.layers.fail,
+            layers_failed=features.layers.fail,
             read_work=self._read_work,
         )
-        self.captures = Captures(agent, self.steps, self._read_work)
+        self.captures = Captures(self.steps, self._read_work, process, outputs, threads, features)
         # The adapter sets these. The first copies the lengths of the batch that is running, if
         # one is, and the second estimates FLOPs and bytes from that copy.
         self.read_lengths: Callable[[], Any] = bool
         self.estimate_work: Callable[[Any], dict[str, int]] | None = None
         self.steps.timing = settings.auto
-        self.exporter = Exporter(agent, self.steps, self._device_failed)
         # The step whose first half has run, while its second may still come.
         self.half_done: int | None = None
-        self._agent = agent
-        self._process = agent.identity.process
+        self._include_startup = settings.include_startup
+        self._process = process
+        self._peers = peers
+        self._counters = outputs.counters
+        self._failures = failures
+        self._thread = thread
         self._cells = self.steps.ring.cells
         self._steps_ahead = steps_ahead
         self._serving = False
@@ -127,17 +143,22 @@ class Recorder:
         """Report an exception from waiting for a step's output, after the host has left it."""
         self._report(error, self._oldest_on_device(), dict)
 
+    def device_failed(self, error: Exception) -> None:
+        """On the agent's thread. On most ranks no code of vLLM's may ever see this error."""
+        forward = self._oldest_on_device()
+        self._failures.device_error(error, describe_in_flight(forward) if forward else None)
+
     def count_overwritten_replay(self) -> None:
-        self._agent.thread.put(self.features.graphs, partial(self._agent.counters.drop, "replays"))
+        self._thread.put(self.features.graphs, partial(self._counters.drop, "replays"))
 
     def _begin_with_checks(self, batch: Batch, entered_ns: int) -> bool:
         if self._process.startup_phase is not None or in_vendor_warm_up():
-            if not self._agent.settings.include_startup:
+            if not self._include_startup:
                 return False
             batch = batch._replace(phase="startup")
         elif not self._serving:
             self._serving, self._needs_checks = True, self._nan_check is not None
-            self._agent.peers.own.segment.stamp(Stamp.BEGAN_SERVING)
+            self._peers.own.segment.stamp(Stamp.BEGAN_SERVING)
         if self._nan_check and batch.phase in SERVING_PHASES and (check := self._nan_check()):
             check.begin(batch.prefill_tokens + batch.decode_tokens)
         self.steps.begin(batch, entered_ns)
@@ -147,9 +168,9 @@ class Recorder:
         """Runs at the first step after idleness, every few seconds, and throughout a capture."""
         if not self._cells[BUSY]:
             self._cells[BUSY] = 1
-            self._agent.thread.wake()
+            self._thread.wake()
             # From this thread, because the step may keep the GIL and never return.
-            self._agent.peers.monitor_inbox.send(WORK_BEGAN)
+            self._peers.monitor_inbox.send(WORK_BEGAN)
         # In a trace, reading the allocator at each half would show as an idle GPU.
         if not self.captures.before_half():
             self._read_allocator()
@@ -166,12 +187,12 @@ class Recorder:
         if isinstance(clock, CudaClock) and feature.on:
             with feature:
                 stats = clock.cuda.memory_stats_as_nested_dict(clock.device)
-                self._agent.thread.put(feature, partial(self._count_memory, stats))
+                self._thread.put(feature, partial(self._count_memory, stats))
 
     def _count_memory(self, stats: dict[str, Any]) -> None:
         for state in ("allocated", "reserved"):
             if held := stats.get(f"{state}_bytes"):
-                self._agent.counters.set("device_memory_bytes", (state,), held["all"]["current"])
+                self._counters.set("device_memory_bytes", (state,), held["all"]["current"])
 
     def _oldest_on_device(self) -> Unfinished | None:
         """The oldest forward that was not seen to finish, of those that can be unfinished.
@@ -184,19 +205,12 @@ class Recorder:
         position = min(max(tail, begun - (self._steps_ahead or begun)), begun - 1)
         return Unfinished(position, self.steps.ring.row(position), "device") if begun else None
 
-    def _device_failed(self, error: Exception) -> None:
-        """On the agent's thread. On most ranks no code of vLLM's may ever see this error."""
-        forward = self._oldest_on_device()
-        self._agent.failures.device_error(error, describe_in_flight(forward) if forward else None)
-
     def _report(
         self, error: Exception, forward: Unfinished | None, particulars: Particulars
     ) -> None:
         # During start-up vLLM may handle it. If not, the start-up phase reports it.
         if self._process.startup_phase is None:
-            self._agent.failures.error(
-                error, self._describe(forward, particulars) if forward else None
-            )
+            self._failures.error(error, self._describe(forward, particulars) if forward else None)
 
     def _report_nan(self, particulars: Particulars) -> None:
         check = self._nan_check and self._nan_check()
@@ -205,7 +219,7 @@ class Recorder:
             in_flight = self._describe(
                 Unfinished(last, self.steps.ring.row(last), "host"), particulars
             )
-            self._agent.failures.nan(module, check.position, in_flight)
+            self._failures.nan(module, check.position, in_flight)
 
     def _describe(self, forward: Unfinished, particulars: Particulars) -> InFlight:
         return describe_in_flight(forward).model_copy(update=self.features.batch.run(particulars))

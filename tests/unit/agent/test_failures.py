@@ -15,7 +15,6 @@ from tests.serving.server import until
 from tests.simulated_cuda import ECC_ERROR, ILLEGAL_ACCESS
 from vllm_probe.agent import agent as agents
 from vllm_probe.agent import hangs
-from vllm_probe.agent.stop import orderly_stop
 from vllm_probe.crash.verdict import launch_verdict
 from vllm_probe.formats import layout
 
@@ -68,7 +67,7 @@ def test_a_failed_steps_tensors_are_freed_at_once_and_by_the_serving_thread(star
 
 def test_an_error_after_the_stop_began_is_no_crash(start):
     worker = start()
-    with orderly_stop(worker.agent, {}), pytest.raises(ZeroDivisionError):
+    with worker.agent.orderly_stop({}), pytest.raises(ZeroDivisionError):
         worker.step(divmod, 1, 0)
     assert worker.bundles() == []
 
@@ -129,7 +128,7 @@ def test_a_stop_in_an_old_forward_is_a_hang_only_if_it_never_ends(start, monkeyp
     worker = start()
     worker.step(worker.cuda.kernel, 4)
     time.sleep(0.2)
-    with orderly_stop(worker.agent, {}):
+    with worker.agent.orderly_stop({}):
         assert worker.bundles() == []
         if finishes:
             worker.cuda.run(), worker.save()
@@ -147,7 +146,7 @@ def blocked(start):
     path = layout.process_file(worker.folder, layout.RECORDS, process.host, process.pid, ".jsonl")
     os.mkfifo(path)
     worker.step(bool)
-    worker.agent.thread.call(worker.agent.features.state, worker.recorder.exporter.export)
+    worker.export()
 
     def unblock():
         # Deleted first, so that the writer counts what went into it and makes an ordinary file.
@@ -179,7 +178,7 @@ def test_a_blocked_directory_holds_an_exception_for_under_2_s(blocked, caplog, t
 def test_a_blocked_directory_holds_all_stages_of_a_stop_for_under_2_s(blocked):
     worker, _ = blocked
     began_s = time.monotonic()
-    with orderly_stop(worker.agent, {}), orderly_stop(worker.agent, {}):
+    with worker.agent.orderly_stop({}), worker.agent.orderly_stop({}):
         pass
     agents.leave()
     assert time.monotonic() - began_s < 2
@@ -190,7 +189,7 @@ def test_with_a_blocked_directory_the_metrics_go_on_and_lost_records_are_counted
     worker, unblock = blocked
     for _ in range(400):
         worker.step(bool)
-        worker.agent.thread.call(worker.agent.features.state, worker.recorder.exporter.export)
+        worker.export()
     until(lambda: worker.metric("tokens_total", "decode") == 401 * 8, 10, "count of every token")
     assert worker.metric("dropped_total", "records") > 0
     unblock()

@@ -162,7 +162,7 @@ def test_a_node_that_is_suspended_in_a_forward_for_longer_than_the_limit_is_not_
 def test_a_stop_gets_every_ranks_last_records_saved(node):
     front, rank = node.add("api_server", 0)
     rank.run("setattr(vllm_probe.agent.exporter, 'BATCH_EVERY_S', 600) or worker.step(bool)")
-    front.run("vllm_probe.agent.stop.orderly_stop(agent, {}).__enter__()")
+    front.run("agent.orderly_stop({}).__enter__()")
     rank.kill()
     (records,) = node.folder.glob("records-*")
     assert len(records.read_text().splitlines()) == 1

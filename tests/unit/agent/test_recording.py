@@ -66,9 +66,7 @@ def test_an_idle_agent_has_no_deadline_but_the_heartbeat_and_wakes_for_the_next_
         assert ring.busy
         until(lambda n=count: len(saved(worker)) == n, 10, "record")
         until(lambda: not ring.busy, 10, "sleep")
-    assert (
-        worker.agent.thread.call(worker.agent.features.state, worker.recorder.exporter.run) is None
-    )
+    assert worker.on_agent_thread(worker.agent.exporter.run) is None
 
     def names():
         return sorted(t.name for t in threading.enumerate() if t.name.startswith("vllm-probe"))
@@ -134,9 +132,7 @@ def test_a_feature_that_fails_is_off_and_the_records_go_on(start, monkeypatch):
     assert worker.metric("errors_total", "metrics") == 1
     worker.step(worker.cuda.kernel, 150)
     until(lambda: slow_forwards(worker), 10, "stall")
-    assert [name for name, each in vars(worker.agent.features).items() if not each.on] == [
-        "metrics"
-    ]
+    assert worker.features_off() == ["metrics"]
 
 
 def test_with_records_off_the_losses_are_counted_and_nothing_reads_as_hung(start, monkeypatch):

@@ -42,9 +42,9 @@ def test_a_server_that_falls_idle_writes_its_last_minute_and_then_asks_for_no_wa
     worker.step(bool)
     worker.cuda.synchronize()
     agent = worker.agent
-    agent.thread.call(agent.features.state, worker.recorder.exporter.export)
-    assert agent.thread.call(agent.features.state, lambda: [agent.rollups.run()]) == [None]
-    agent.folder.call(agent.features.files, bool, 60)
+    worker.export()
+    assert worker.on_agent_thread(lambda: [agent.rollups.run()]) == [None]
+    worker.wait_for_files()
     assert counted(worker.folder) == [(-1, 0)]
 
 
