@@ -34,8 +34,8 @@ if ! worst=$(python scripts/demo_traffic.py "http://127.0.0.1:$port" "$model" "$
   tail -n 30 "$log" >&2
   exit 1
 fi
-printf '\n$ vllm-probe summary vllm-probe\n'
-vllm-probe summary vllm-probe
+printf '\n$ vllm-probe summary vllm-probe --details\n'
+vllm-probe summary vllm-probe --details
 printf '\n$ vllm-probe why vllm-probe --request %s\n' "$worst"
 vllm-probe why vllm-probe --request "$worst"
 printf '\nThe records are in %s. Stopping the server.\n' "$root/vllm-probe"

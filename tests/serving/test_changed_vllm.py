@@ -43,7 +43,7 @@ def said_by(server, reason):
     lines = [
         line for line in server.log.split("\n") if "WARNING" in line and "vllm-probe: " in line
     ]
-    done = probe_command("summary", server.directory)
+    done = probe_command("summary", server.directory, "--details")
     assert server.bundles() == []
     warnings = [line.partition("vllm-probe: ")[2] for line in lines]
     return warnings, " ".join((done.stdout + done.stderr).split())

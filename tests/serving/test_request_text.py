@@ -44,7 +44,8 @@ def test_only_the_type_and_the_code_are_kept(tmp_path, place, rank, role):
     notice = previous_failure(server.directory / "99990101T000000Z-0123abcd")
     assert "ValueError" in notice
     shown = [
-        probe_command(command, server.directory).stdout for command in ("explain", "summary", "top")
+        probe_command(command, server.directory, *options).stdout
+        for command, *options in (["explain"], ["summary", "--details"], ["top"])
     ]
     for name, source in (("folder.html", server.directory), ("log.html", server.log_path)):
         assert probe_command("report", source, "-o", tmp_path / name).returncode == 0

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated
 
@@ -46,20 +47,16 @@ def _options(
     pass
 
 
-app.command()(summary)
-app.command()(why)
-app.command()(top)
-app.command()(capture)
-app.command()(stalls)
-app.command()(nccl_check)
-app.command()(compare)
-app.command()(fleet)
-app.command()(report)
-app.command()(trace)
-app.command()(export)
-app.command()(explain)
-app.command()(serve_metrics)
-app.command()(doctor)
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Why is it slow?": [summary, why, top, stalls, capture],
+    "Why did it fail?": [explain],
+    "What changed, and which replica differs?": [compare, fleet],
+    "Export": [report, trace, export],
+    "Set up": [doctor, nccl_check, serve_metrics],
+}
+for question, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=question)(command)
 
 
 def main() -> None:

@@ -17,6 +17,9 @@ def summary(
     since: reading.Since = None,
     until: reading.Until = None,
     as_json: console.AsJson = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Show every cause in full, and all the tables.")
+    ] = False,
     layers: Annotated[
         int | None,
         typer.Option(
@@ -24,24 +27,27 @@ def summary(
         ),
     ] = None,
 ) -> None:
-    """Whether tokens were slow, why, and what to change; then where the time went.
+    """Whether tokens were slow, why, and what to change.
 
     Given traces of torch's profiler, it shows their kernels by region.
     """
     from vllm_probe.analysis.history.summary import summarize_paths
     from vllm_probe.analysis.read.selection import Selection
-    from vllm_probe.analysis.render.summary import show
+    from vllm_probe.analysis.render.summary import show_brief, show_details
 
     selection = Selection(phase, rank, since, until)
     if folded := reading.traces(paths, selection):
         show_fold(folded, as_json)
         return
     with reading.workspace() as (database, progress):
-        result, _ = summarize_paths(database, paths, selection, progress, layers)
+        result, recording = summarize_paths(database, paths, selection, progress, layers)
     if as_json:
         console.print_json(result.as_json())
+    # Hand-placed timers and these options ask where the time went, which only the tables say.
+    elif details or recording.hand_placed or (phase, rank, layers) != (None, None, None):
+        show_details(result)
     else:
-        show(result)
+        show_brief(result)
 
 
 def show_fold(folded: "Fold", as_json: bool) -> None:

@@ -25,7 +25,7 @@ def test_shares_of_a_known_cards_peaks(tmp_path):
     assert found["step"]["bandwidth_share"] == pytest.approx(0.8, rel=1e-3)
     assert found["step"]["compute_share"] == pytest.approx(0.1, rel=1e-3)
     assert found["mlp"]["gb_per_sec"] == pytest.approx(1000 / regions[MLP]["self_ms"], rel=1e-3)
-    text = command("summary", folder).stdout
+    text = command("summary", folder, "--details").stdout
     assert "By vLLM's estimate, a decode step reaches 80% of the card's peak memory" in text
     assert "can gain little" in text
 
@@ -34,7 +34,7 @@ def test_an_unknown_card_gets_rates_alone(tmp_path):
     folder = launch(tmp_path, gpu="Iluvatar BI-V100")
     step = parts(folder)["step"]
     assert (step["gb_per_sec"], step["bandwidth_share"]) == (pytest.approx(2680, rel=1e-3), None)
-    assert "of the card's peak" not in command("summary", folder).stdout
+    assert "of the card's peak" not in command("summary", folder, "--details").stdout
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_part_that_was_not_timed_is_absent(tmp_path):
 
 def test_an_impossible_share_is_put_down_to_the_estimate(tmp_path):
     folder = launch(tmp_path, work=WORK | {"step_bytes": 10**11})
-    assert "the estimate is too high" in command("summary", folder).stdout
+    assert "the estimate is too high" in command("summary", folder, "--details").stdout
 
 
 def test_records_without_estimates_have_no_section(tmp_path):

@@ -35,6 +35,7 @@ def test_every_command_copes(seed, tmp_path):
     write_jsonl(folder / "stalls-a-1.jsonl", [spoil(each, rng, 0.1) for each in stalls])
     for arguments in (
         ["summary", folder],
+        ["summary", folder, "--details"],
         ["compare", folder, write_launch(tmp_path / "clean", records)],
         ["compare", tmp_path / "clean", folder, "--json"],
         ["summary", folder, "--json"],

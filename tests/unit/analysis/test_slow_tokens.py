@@ -53,7 +53,7 @@ def test_a_healthy_run_is_called_healthy(knobs, tmp_path):
 
 
 def test_the_verdict_comes_first_then_latency_then_causes(tmp_path):
-    text = command("summary", simulate(tmp_path, **planted.LONG_PROMPTS).folder).stdout
+    text = command("summary", simulate(tmp_path, **planted.LONG_PROMPTS).folder, "--details").stdout
     parts = ("New prompts hold up", "between tokens", "A prefill of 6,0", "Try --max", "Phases")
     assert [text.index(part) for part in parts] == sorted(map(text.index, parts))
 
@@ -117,7 +117,7 @@ def test_a_period_without_detail_forwards_says_so(tmp_path):
     folder = simulate(tmp_path, first_step=130, requests=1).folder
     launch = json.loads((folder / "launch.json").read_text())
     write_jsonl(folder / "launch.json", [launch | {"visibility": visibility}])
-    text = command("summary", folder).stdout
+    text = command("summary", folder, "--details").stdout
     assert "No decode forward here was timed in detail" in text
     assert "attributed" not in text
 

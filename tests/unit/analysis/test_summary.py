@@ -99,7 +99,7 @@ def test_per_layer_regions_are_in_no_sum_and_scaled_ones_are_marked(of, tmp_path
     assert (region(result, "L3.mlp")["self_ms"], region(result, "L3.mlp")["share"]) == (2, None)
     assert sum(row["share"] or 0 for row in result["regions"]) == pytest.approx(1)
     assert result["visibility"]["scaled"] == ["layer.mlp"]
-    assert "layer.mlp (scaled)" in command("summary", tmp_path / "a.jsonl").stdout
+    assert "layer.mlp (scaled)" in command("summary", tmp_path / "a.jsonl", "--details").stdout
 
 
 def test_it_says_what_the_configuration_hides(tmp_path):
@@ -110,13 +110,13 @@ def test_it_says_what_the_configuration_hides(tmp_path):
     assert result["visibility"]["unattributed_share"] == 1
     assert "layer.mlp" not in [row["region"] for row in result["regions"]]
     assert advice[0] in result["findings"][-1]["text"]
-    assert "It cannot see layer.mlp." in command("summary", folder).stdout
+    assert "It cannot see layer.mlp." in command("summary", folder, "--details").stdout
 
 
 def test_without_automatic_regions_it_says_what_is_left(tmp_path):
     seen = {"mode": "eager", "visible": [], "hidden": [], "advice": []}
     folder = write_launch(tmp_path, serve(3), visibility=seen)
-    assert "sees only hand-placed timers." in command("summary", folder).stdout
+    assert "sees only hand-placed timers." in command("summary", folder, "--details").stdout
 
 
 def test_host_or_device_bound(of):
@@ -251,12 +251,15 @@ def test_the_wait_before_sampling_is_idle_time_and_no_part_of_a_forward(of, tmp_
     assert (result["bound"]["verdict"], result["bound"]["device_idle_share"]) == ("host", 0.5)
     assert "1.00 ms between steps, 9.00 ms before sampling" in result["findings"][0]["text"]
     assert sum(row["share"] for row in result["regions"]) == pytest.approx(1)
-    assert "and sampling: 9.00 ms in decode." in command("summary", tmp_path / "a.jsonl").stdout
+    assert (
+        "and sampling: 9.00 ms in decode."
+        in command("summary", tmp_path / "a.jsonl", "--details").stdout
+    )
 
 
 def test_a_wait_before_sampling_that_was_not_recorded_is_not_zero(of, tmp_path):
     assert of(serve(30))["phases"]["decode"]["sample_gap_ms"] is None
-    assert "sampling" not in command("summary", tmp_path / "a.jsonl").stdout
+    assert "sampling" not in command("summary", tmp_path / "a.jsonl", "--details").stdout
 
 
 def test_a_large_batch_is_not_slow_for_its_shape(of):
@@ -397,7 +400,7 @@ def test_timer_lines_leave_prefills_out_of_the_shares(tmp_path):
 def test_text_from_a_log_stays_text_in_the_terminal(tmp_path):
     phase = "[red]x[/]\x1b[2J\u202e:smile:'); DROP TABLE parsed; --\nforged"
     folder = write_launch(tmp_path, serve(9, plant=lambda step: step.metadata.update(phase=phase)))
-    output = command("summary", folder).stdout
+    output = command("summary", folder, "--details").stdout
     assert r"[red]x[/]\x1b[2J\u202e:smile:'); DROP TABLE parsed; --\nforged" in output
     assert not any(bad in output for bad in ("\x1b", "\u202e", "\nforged"))
     assert summary(folder, "--phase", phase)["phases"][phase]["count"] == 9

@@ -71,6 +71,8 @@ class Recording:
     duplicates: int
     # Whether the input has `[BI100_PROFILE] name ms` lines, or says that it is from `sync` mode.
     synchronized: bool
+    # Whether it has timer lines or hand-flushed records.
+    hand_placed: bool
     # The share of each process's steps, from its first to its last, that the input holds.
     coverage: float | None
     selection: Selection
@@ -247,6 +249,7 @@ def load(
         skipped=invalid + kinds["newer"] + finder.damage.overlong_lines,
         duplicates=duplicates,
         synchronized=bool(kinds["timer"]) or "sync" in modes,
+        hand_placed=bool(kinds["timer"] or extent["hand_flushed"]),
         coverage=extent["coverage"],
         selection=selection,
         window=window,
@@ -342,6 +345,7 @@ def _extent(database: Database) -> Row:
         )
         SELECT min(first_us) AS first_us, max(last_us) AS last_us,
             list_sort(list(DISTINCT phase)) AS phases, list_sort(list(DISTINCT tp_rank)) AS ranks,
+            bool_or(NOT automatic) AS hand_flushed,
             (SELECT sum(least(n, span)) / sum(span) FROM processes) AS coverage
         FROM firsts""")
 

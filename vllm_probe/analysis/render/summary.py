@@ -1,60 +1,110 @@
-"""A summary in the terminal: the verdict, what users felt, the causes, and then the tables."""
+"""A summary in the terminal: the verdict, what users felt, the causes, and the tables."""
 
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import LATENCY_NAMES, duration
+
+# What is shown is chosen for this screen, so that it does not depend on the reader's terminal.
+SCREEN_LINES, SCREEN_COLUMNS = 24, 80
+_CAUSES = "Causes, the most costly first (times are UTC)"
+# These facts say what the figures leave out, so they are shown whether or not they fit.
+_GAPS_IN_DATA = ("lost_data", "not_recording")
+_STYLES = {True: "bold green", False: "bold red", None: "bold"}
 
 
-def show(summary: Summary) -> None:
-    styles = {True: "bold green", False: "bold red", None: "bold"}
-    terminal.paragraph(summary.verdict, styles[summary.healthy])
+class _Paragraph(NamedTuple):
+    text: str = ""
+    style: str | None = None
+    prefix: str = ""
+
+    @property
+    def height(self) -> int:
+        lines = terminal.wrap(self.prefix + self.text, SCREEN_COLUMNS, len(self.prefix))
+        return max(1, len(lines))
+
+
+def show_brief(summary: Summary) -> None:
+    """One screen. Plain facts fill the room that the causes leave."""
+    above = [_Paragraph(summary.verdict, _STYLES[summary.healthy]), *_spaced(_latency(summary))]
+    if problems := summary.problems:
+        above += _spaced([_Paragraph(_CAUSES, "bold"), *_in_full(1, problems[0])])
+        above += [_in_brief(number, each) for number, each in enumerate(problems[1:], 2)]
+    more = "the other causes' evidence and advice, and " if problems[1:] else ""
+    read = [summary.scope.lines[0], *summary.scope.data["notes"]]
+    below = _spaced([*map(_Paragraph, read), _Paragraph(f"Add --details for {more}the tables.")])
+    # One line goes to the space above the facts.
+    room, facts = SCREEN_LINES - 1 - sum(each.height for each in above + below), []
+    for finding in summary.facts:
+        fact = _Paragraph(finding.text, prefix="* ")
+        if fact.height <= room or finding.kind in _GAPS_IN_DATA:
+            facts.append(fact)
+            room -= fact.height
+    _show(above + _spaced(facts) + below)
+
+
+def show_details(summary: Summary) -> None:
+    terminal.paragraph(summary.verdict, _STYLES[summary.healthy])
     show_section(summary.latency)
     if summary.problems:
-        show_problems("Causes, the most costly first (times are UTC)", summary.problems)
-    if facts := [finding for finding in summary.findings if not finding.problem]:
-        terminal.say()
-        for finding in facts:
-            terminal.paragraph(finding.text, prefix="* ")
-    terminal.say()
-    for text in [*summary.scope.lines, *summary.scope.data["notes"]]:
-        terminal.paragraph(text)
-    for section in (
-        summary.trend,
-        summary.runs,
-        summary.scheduler,
-        summary.engine_time,
-        summary.phases,
-        summary.limits,
-        summary.batch_sizes,
-        summary.regions,
-        summary.near_limit,
-        summary.timer_lines,
-        summary.ranks,
-        summary.gpus,
-        summary.all_reduce,
-        summary.slow_steps,
-    ):
+        show_problems(_CAUSES, summary.problems)
+    _show(_spaced([_Paragraph(finding.text, prefix="* ") for finding in summary.facts]))
+    _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data["notes"]]))))
+    for section in summary.sections_except(summary.scope, summary.latency):
         show_section(section)
 
 
 def show_problems(title: str, problems: Sequence[Finding]) -> None:
-    terminal.say()
-    terminal.line(title, "bold")
+    _show(_spaced([_Paragraph(title, "bold")]))
     for number, finding in enumerate(problems, 1):
-        terminal.paragraph(finding.text, prefix=f"{number}. ")
-        for text in finding.evidence:
-            terminal.paragraph(text, prefix="   - ")
-        if finding.advice:
-            terminal.paragraph(finding.advice, "bold", prefix="   ")
+        _show(_in_full(number, finding))
 
 
 def show_section(section: Section) -> None:
     if (table := section.table) and table.rows:
         terminal.table(table.title, table.headers, table.rows)
-    if section.lines:
-        terminal.say()
-    for text in section.lines:
-        terminal.paragraph(text)
+    _show(_spaced(list(map(_Paragraph, section.lines))))
+
+
+def _latency(summary: Summary) -> list[_Paragraph]:
+    data = summary.latency.as_json()
+    waits = [
+        f"{name.capitalize()}: p50 {duration(row['p50_ms'])}, p99 {duration(row['p99_ms'])}, "
+        f"longest {duration(row['max_ms'])}."
+        for key, name in LATENCY_NAMES.items()
+        if (row := data[key])
+    ]
+    return list(map(_Paragraph, [*waits, *summary.latency.lines]))
+
+
+def _in_full(number: int, finding: Finding) -> list[_Paragraph]:
+    return [
+        _Paragraph(finding.text, prefix=f"{number}. "),
+        *(_Paragraph(text, prefix="   - ") for text in finding.evidence),
+        *([_Paragraph(finding.advice, "bold", prefix="   ")] if finding.advice else []),
+    ]
+
+
+def _in_brief(number: int, finding: Finding) -> _Paragraph:
+    """Its first sentence, and as many more as fit on two lines."""
+    sentences = re.split(r"(?<=\.) (?=[A-Z])", finding.text)
+    while True:
+        brief = _Paragraph(" ".join(sentences), prefix=f"{number}. ")
+        if brief.height <= 2 or len(sentences) == 1:
+            return brief
+        sentences.pop()
+
+
+def _spaced(paragraphs: list[_Paragraph]) -> list[_Paragraph]:
+    """With an empty line before them, if there are any."""
+    return paragraphs and [_Paragraph(), *paragraphs]
+
+
+def _show(paragraphs: list[_Paragraph]) -> None:
+    for each in paragraphs:
+        terminal.paragraph(*each)

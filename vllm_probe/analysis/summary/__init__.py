@@ -56,27 +56,33 @@ def urgency(finding: Finding) -> tuple[bool, int, float, int]:
     return not finding.problem, first, -(finding.cost_s or 0), order
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
+    """The sections, in the order in which they are shown."""
+
     scope: Section
-    runs: Section
     latency: Section
     delays: Section
+    # history/trend.py makes it.
+    trend: Section = field(default_factory=lambda: Section({"trend": None}))
+    runs: Section
     scheduler: Section
     engine_time: Section
     phases: Section
+    limits: Section
     batch_sizes: Section
     regions: Section
     near_limit: Section
     timer_lines: Section
-    limits: Section
     ranks: Section
     gpus: Section
     all_reduce: Section
     slow_steps: Section
     incidents: Section
-    # history/trend.py makes it.
-    trend: Section = field(default_factory=lambda: Section({"trend": None}))
+
+    def sections_except(self, *shown: Section) -> list[Section]:
+        """What a view has no place of its own for, so that no view can leave a section out."""
+        return [each for each in vars(self).values() if not any(each is other for other in shown)]
 
     @property
     def findings(self) -> list[Finding]:
@@ -91,6 +97,10 @@ class Summary:
     @property
     def problems(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.problem]
+
+    @property
+    def facts(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.problem]
 
     @property
     def healthy(self) -> bool | None:

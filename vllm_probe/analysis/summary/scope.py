@@ -13,7 +13,9 @@ def section(recording: Recording) -> Section:
 
 
 def describe(data: Row) -> Section:
-    return Section(data, lines=[describe_scope(data)])
+    rate = data["tokens_per_second"]
+    lines = [f"{rate:,.1f} tokens/s were computed, prompts included."] if rate else []
+    return Section(data, lines=[describe_scope(data), *lines])
 
 
 def measure_scope(recording: Recording) -> Row:
@@ -72,8 +74,6 @@ def describe_scope(data: Row) -> str:
             f" Sampled: the input has {100 * data['coverage']:.3g}% of the steps, so counts are "
             "partial and rare events may be missing."
         )
-    if data["tokens_per_second"]:
-        text += f" {data['tokens_per_second']:,.1f} tokens/s were computed, prompts included."
     return text
 
 

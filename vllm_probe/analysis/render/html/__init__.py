@@ -120,15 +120,15 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
         "and double-click to go back.</span></p>"
     )
     title = "Timeline of the latest raw records (UTC)" if data["rollups"] else "Timeline (UTC)"
+    others = summary.sections_except(
+        *(summary.scope, summary.latency, summary.trend, summary.regions, summary.near_limit),
+        *(summary.timer_lines, summary.batch_sizes, summary.ranks, summary.gpus),
+        *(summary.slow_steps, summary.all_reduce),
+    )
     return [
         section("trend", "Trend (UTC)", trend.plot(data["trend"]), _titled(summary.trend)),
         section("timeline", title, plots and hint + plots),
-        section(
-            "engine",
-            "Where the engine's time went",
-            *map(_titled, (summary.runs, summary.scheduler, summary.engine_time)),
-            *map(_titled, (summary.phases, summary.limits)),
-        ),
+        section("engine", "Where the engine's time went", *map(_titled, others)),
         section(
             "regions",
             "Where a forward's time goes",
