@@ -71,7 +71,7 @@ def _read_folder(directory: Path) -> "Snapshot":
     from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.failures import find_failures
     from vllm_probe.analysis.read.paths import read_launch, resolve
-    from vllm_probe.analysis.read.standstill import find_standstill
+    from vllm_probe.analysis.read.stuck import find_stuck
     from vllm_probe.analysis.top import Snapshot
     from vllm_probe.analysis.top.scrape import ScrapeError
 
@@ -88,7 +88,7 @@ def _read_folder(directory: Path) -> "Snapshot":
         text,
         true_at_s(readings),
         launch.flags if launch else {},
-        find_standstill(folders),
+        find_stuck(folders),
         any(reading.running for reading in readings),
         failures,
     )

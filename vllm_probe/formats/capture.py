@@ -8,7 +8,7 @@ from pydantic import Field
 
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process, Saved
-from vllm_probe.formats.reading import UnreadableError, read_saved
+from vllm_probe.formats.reading import read_or_none
 
 MAX_STEPS = 50
 # Tracing ends at the first step that begins after this long.
@@ -68,8 +68,5 @@ class TraceFacts(Saved):
 
 def read_request(folder: Path) -> CaptureRequest | None:
     """The request that stands now, if any."""
-    try:
-        request = read_saved(CaptureRequest, folder / layout.CAPTURE_REQUEST)
-    except UnreadableError:
-        return None
-    return request if time.time_ns() // 1000 < request.expires_unix_us else None
+    request = read_or_none(CaptureRequest, folder / layout.CAPTURE_REQUEST)
+    return request if request and time.time_ns() // 1000 < request.expires_unix_us else None

@@ -18,7 +18,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process, Saved
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.launch import Stopping
-from vllm_probe.formats.reading import UnreadableError, read_saved
+from vllm_probe.formats.reading import read_or_none
 from vllm_probe.formats.state import InFlight
 
 HEARTBEAT_S = 10
@@ -166,7 +166,7 @@ def mark_ended(folder: Path) -> None:
     """Save that `liveness` said `ended`, if the folder can be written."""
     path = folder / layout.HEARTBEAT
     with suppress(OSError):
-        heartbeat, before = _read(folder), path.stat()
+        heartbeat, before = read_heartbeat(folder), path.stat()
         if heartbeat and not heartbeat.ended:
             heartbeat.ended = True
             write_whole(path, heartbeat.model_dump_json().encode())
@@ -174,11 +174,8 @@ def mark_ended(folder: Path) -> None:
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _read(folder: Path) -> Heartbeat | None:
-    try:
-        return read_saved(Heartbeat, folder / layout.HEARTBEAT)
-    except UnreadableError:
-        return None
+def read_heartbeat(folder: Path) -> Heartbeat | None:
+    return read_or_none(Heartbeat, folder / layout.HEARTBEAT)
 
 
 def _lock_id(fd: int) -> str:
@@ -190,7 +187,7 @@ def _lock_id(fd: int) -> str:
 
 
 def _test_lock(folder: Path) -> Liveness:
-    heartbeat = _read(folder)
+    heartbeat = read_heartbeat(folder)
     try:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -208,7 +205,7 @@ def _test_lock(folder: Path) -> Liveness:
 
 
 def _may_be_in_takeover(folder: Path) -> bool:
-    heartbeat = _read(folder)
+    heartbeat = read_heartbeat(folder)
     if (heartbeat and heartbeat.ended) or (folder / layout.STOPPING).exists():
         return False
     return _seconds_since_last_write(folder) < HEARTBEAT_S + _TAKEOVER_S

@@ -1,6 +1,7 @@
 """The one reader of saved JSON."""
 
 import codecs
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,12 +37,20 @@ def read_saved(format: type[Format], path: Path) -> Format:
         raise UnreadableError(error.strerror) from error
 
 
+def read_or_none(format: type[Format], path: Path) -> Format | None:
+    """None if the file is missing or damaged."""
+    try:
+        return read_saved(format, path)
+    except UnreadableError:
+        return None
+
+
 def read_matching(
-    format: type[Format], folder: Path, pattern: str, notes: list[str] | None = None
+    format: type[Format], where: Path | Iterable[Path], pattern: str, notes: list[str] | None = None
 ) -> dict[Path, Format]:
-    """Read a folder's files that match a glob. Each one that is unreadable adds to `notes`."""
-    found = {}
-    for path in sorted(folder.glob(pattern)):
+    """Read the files that match a glob, in one folder or several. Failures go to `notes`."""
+    folders, found = [where] if isinstance(where, Path) else where, {}
+    for path in (path for folder in folders for path in sorted(folder.glob(pattern))):
         try:
             found[path] = read_saved(format, path)
         except UnreadableError as error:

@@ -198,6 +198,16 @@ class TestLostData:
         found = summary(healthy)
         assert (found["lost"][0]["reason"], found["healthy"]) == ("unreadable", None)
 
+    def test_a_damaged_file_of_losses_hides_no_other_period(self, holed):
+        (holed / "lost-node-a-1.json").write_text('{"losses": [{"series": "rec')
+        dropped = {"name": "dropped_total", "labels": ["records"], "value": 672}
+        state = {"run": RUN, "time_unix_us": self.LAST_US + 10**7, "process": API_SERVER}
+        write_jsonl(holed / "state-node-a-1.json", [state | {"metrics": [dropped]}])
+        assert [(lost["reason"], lost["start"]) for lost in summary(holed)["lost"]] == [
+            ("unreadable", None),
+            ("disk_full", iso_time(self.FIRST_US)),
+        ]
+
     def test_release_0_1_has_only_a_count_and_so_no_rate(self, healthy):
         dropped = {"name": "dropped_total", "labels": ["records"], "value": 672}
         state = {"run": RUN, "time_unix_us": START_US + 10**8, "process": API_SERVER}

@@ -129,9 +129,9 @@ def test_a_launch_that_stands_still_is_called_stuck(tmp_path):
     beat = {"run": folder.name, "host": "node-a", "pid": 1, "time_unix_us": START_US + 10**8}
     write_jsonl(folder / "heartbeat.json", [beat | {"waiting": waiting}])
     first = problems(summary(folder))[0]
-    assert first["text"].startswith("The last step ended 24 s ago, and one is in flight.")
+    assert first["text"].startswith("No step has finished for 24 s")
     assert "kill -CONT 90" in first["advice"]
-    assert "The last step ended 24 s ago" in command("explain", folder).stdout
+    assert "No step has finished for 24 s" in command("explain", folder).stdout
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from vllm_probe.analysis.read.blocks import Damage, counting
 from vllm_probe.analysis.read.errors import STDIN, InputError
 from vllm_probe.analysis.read.lines import Log
 from vllm_probe.analysis.read.paths import launches, read_launch, resolve, server_directories
-from vllm_probe.analysis.read.standstill import find_standstill
+from vllm_probe.analysis.read.stuck import find_stuck
 from vllm_probe.crash.evidence import SavedEvidence
 from vllm_probe.crash.finding import JSON_KEYS, Verdict
 from vllm_probe.crash.ranking import Weight, conclude
@@ -143,7 +143,7 @@ def _started(folder: Path) -> str:
 
 def _from_folders(folders: list[Path]) -> Launch:
     verdict = launch_verdict(folders)
-    if verdict.cause is None and (stuck := find_standstill(folders)):
+    if verdict.cause is None and (stuck := find_stuck(folders)):
         note = f"It was stuck when it last wrote. {stuck.describe()}"
         verdict = replace(verdict, notes=[note, *verdict.notes])
     # An abort or a silent end has its reason, if anywhere, in the log.

@@ -9,6 +9,6 @@ from vllm_probe.formats.state import BlindSpot, State
 
 def find_blind_spots(folders: list[Path]) -> list[BlindSpot]:
     """Each of them once, and those that lose records first."""
-    states = [s for folder in folders for s in read_matching(State, folder, layout.STATES).values()]
+    states = read_matching(State, folders, layout.STATES).values()
     found = {spot.text: spot for state in states for spot in state.blind_spots}
     return sorted(found.values(), key=lambda spot: not spot.no_records)

@@ -52,7 +52,7 @@ def commonest_values(launches: Sequence[Launch]) -> Facts:
 
 
 def gpu_uuids(folders: Sequence[Path]) -> Facts:
-    states = (s for f in folders for s in read_matching(State, f, layout.STATES).values())
+    states = read_matching(State, folders, layout.STATES).values()
     uuids = sorted({state.process.gpu_uuid for state in states if state.process.gpu_uuid})
     return {("gpu", "UUIDs"): " ".join(uuids)} if uuids else {}
 

@@ -7,15 +7,14 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.selection import ALL_TIME, Period
+from vllm_probe.analysis.read.selection import ALL_TIME, LAST_US, Period
 from vllm_probe.formats import layout
 from vllm_probe.formats.loss import JOIN_US, Loss, Losses
-from vllm_probe.formats.reading import read_matching
+from vllm_probe.formats.reading import read_matching, read_or_none
 from vllm_probe.formats.rollup import Rollup
 from vllm_probe.formats.state import State
 from vllm_probe.wording import iso_time
 
-_MAX_TIME_US = 10**17
 _MOST_DESCRIBED = 3
 _NO_PERIOD, _NOT_KEPT = "unknown", "not_kept"
 _FULL_AT_START, _UNREADABLE = "full_at_start", "unreadable"
@@ -67,14 +66,23 @@ class Lost:
 def find_losses(
     folders: Sequence[Path], period: Period = ALL_TIME, rollups: Iterable[Rollup] = ()
 ) -> list[Lost]:
-    """Those that overlap a period, in order and apart. `rollups` adds the rows that they skip."""
-    if uncounted := [lost for folder in folders for lost in _uncounted(folder)]:
-        return uncounted[:1]
-    losses = [*(loss for folder in folders for loss in _saved(folder)), *_skipped(rollups)]
+    """Those that overlap a period, in order. `rollups` adds the rows that they skip.
+
+    A file of losses that cannot be read comes first, and covers all time. The rest are apart.
+    """
+    paths = [path for folder in folders for path in sorted(folder.glob(layout.LOSSES))]
+    files = {path: read_or_none(Losses, path) for path in paths}
+    # Such a file is empty if the volume never had room for it.
+    uncounted = [
+        Lost(ALL_TIME, {}, _UNREADABLE if path.stat().st_size else _FULL_AT_START)
+        for path, file in files.items()
+        if file is None
+    ]
+    losses = [*_timed(files), *_untimed(folders, files), *_skipped(rollups)]
     joined: list[Lost] = []
     for loss in sorted(losses, key=lambda loss: loss.first_us):
         own = Lost(Period(loss.first_us, loss.last_us), {loss.series: loss.rows}, loss.reason)
-        is_valid = 0 <= loss.first_us <= loss.last_us < _MAX_TIME_US and loss.rows > 0
+        is_valid = 0 <= loss.first_us <= loss.last_us < LAST_US and loss.rows > 0
         # A lost rollup is made again from the raw rows, and shows in `_skipped` if those are gone.
         if not (is_valid and loss.series in _ROWS and period.overlaps(*own.period)):
             continue
@@ -87,7 +95,7 @@ def find_losses(
             joined[-1] = Lost(whole, rows, own.reason if last.reason == _NOT_KEPT else last.reason)
         else:
             joined.append(own)
-    return joined
+    return uncounted[:1] + joined
 
 
 def describe_losses(losses: Sequence[Lost]) -> list[str]:
@@ -113,38 +121,31 @@ def is_kept_sql(unix_us: str, losses: Iterable[Lost]) -> str:
     return f"NOT list_contains([{', '.join(['false', *inside])}], true)"
 
 
-def _uncounted(folder: Path) -> Iterator[Lost]:
-    """A file of losses that cannot be read. It is empty if the volume never had room for it."""
-    readable = read_matching(Losses, folder, layout.LOSSES)
-    for path in sorted(set(folder.glob(layout.LOSSES)) - readable.keys()):
-        yield Lost(ALL_TIME, {}, _UNREADABLE if path.stat().st_size else _FULL_AT_START)
+def _timed(files: dict[Path, Losses | None]) -> Iterable[Loss]:
+    """Each loss once, since a file may lie beside a copy of itself."""
+    found = ((path, loss) for path, file in files.items() if file for loss in file.losses)
+    return {(path.parent, loss.model_dump_json()): loss for path, loss in found}.values()
 
 
-def _saved(folder: Path) -> list[Loss]:
-    """A state has counts without times. It speaks where no file has them, as in release 0.1."""
-    files = read_matching(Losses, folder, layout.LOSSES)
-    states = {s.process.pid: s for s in read_matching(State, folder, layout.STATES).values()}
-    # A file may lie beside a copy of itself.
-    found = list(
-        {loss.model_dump_json(): loss for f in files.values() for loss in f.losses}.values()
-    )
-    for state in states.values():
-        process = state.process
-        own = files.get(layout.losses_file(folder, process.host, process.pid), Losses())
+def _untimed(folders: Sequence[Path], files: dict[Path, Losses | None]) -> Iterator[Loss]:
+    """The drops that a state counts beyond its process's file. Release 0.1 wrote no such file."""
+    states = read_matching(State, folders, layout.STATES).items()
+    for (folder, pid), state in {(p.parent, s.process.pid): s for p, s in states}.items():
+        own = files.get(layout.losses_file(folder, state.process.host, pid), Losses())
+        # An unreadable file is reported already. Its count would cover, and hide, timed periods.
+        if own is None:
+            continue
         for sample in state.metrics:
             if sample.name == "dropped_total" and isinstance(sample.value, float):
                 series = "".join(sample.labels)
                 timed = sum(loss.rows for loss in own.losses if loss.series == series)
-                found.append(
-                    Loss(
-                        series=series,
-                        rows=int(min(sample.value, 1e15)) - timed,
-                        reason=_NO_PERIOD,
-                        first_us=process.started_unix_us or state.time_unix_us,
-                        last_us=state.time_unix_us,
-                    )
+                yield Loss(
+                    series=series,
+                    rows=int(min(sample.value, 1e15)) - timed,
+                    reason=_NO_PERIOD,
+                    first_us=state.process.started_unix_us or state.time_unix_us,
+                    last_us=state.time_unix_us,
                 )
-    return found
 
 
 def _skipped(rollups: Iterable[Rollup]) -> list[Loss]:

@@ -10,11 +10,11 @@ from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.archives import unpack
 from vllm_probe.analysis.read.blocks import first_bytes
 from vllm_probe.analysis.read.errors import STDIN, InputError
-from vllm_probe.analysis.read.selection import dated_us
+from vllm_probe.analysis.read.selection import LAST_US, dated_us
 from vllm_probe.formats import layout
 from vllm_probe.formats.heartbeat import Heartbeat, is_locked
 from vllm_probe.formats.launch import Launch
-from vllm_probe.formats.reading import UnreadableError, read_matching, read_saved
+from vllm_probe.formats.reading import read_matching, read_or_none
 
 # How many levels below a directory its pods' directories are looked for.
 _DEPTH, _DEPTH_IN_ARCHIVE = 3, 12
@@ -40,11 +40,7 @@ class Inputs:
 
 
 def read_launch(folder: Path) -> Launch | None:
-    """A folder's launch.json, or None if that is missing or damaged."""
-    try:
-        return read_saved(Launch, folder / layout.LAUNCH)
-    except UnreadableError:
-        return None
+    return read_or_none(Launch, folder / layout.LAUNCH)
 
 
 def launches(directory: Path) -> list[list[Path]]:
@@ -63,10 +59,8 @@ def group_by_run(folders: Iterable[Path]) -> list[list[Path]]:
 
 def last_beat_us(folders: Iterable[Path]) -> int | None:
     """When a launch last wrote its heartbeat. Release e09092b wrote none."""
-    beats = (b for f in folders for b in read_matching(Heartbeat, f, layout.HEARTBEAT).values())
-    return max(
-        (beat.time_unix_us for beat in beats if 0 < beat.time_unix_us < 10**17), default=None
-    )
+    beats = read_matching(Heartbeat, folders, layout.HEARTBEAT).values()
+    return max((b.time_unix_us for b in beats if 0 < b.time_unix_us < LAST_US), default=None)
 
 
 def running_beside(found: list[list[Path]]) -> list[list[Path]]:

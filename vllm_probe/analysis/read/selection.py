@@ -11,8 +11,9 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.wording import EPOCH, iso_time
 
 _DATETIME = TypeAdapter(datetime)
-_LAST_US = 10**17
-_DAY_US = 86_400_000_000
+# A saved time beyond this is damage, and would overflow a date.
+LAST_US = 10**17
+DAY_US = 86_400_000_000
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)([smhd])"
 _TIME_OF_DAY = re.compile(
@@ -33,7 +34,7 @@ class Period(NamedTuple):
         return f"from {iso_time(self.first_us)} to {iso_time(self.last_us)}"
 
 
-ALL_TIME = Period(0, _LAST_US)
+ALL_TIME = Period(0, LAST_US)
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Selection:
                 steady_us[end] = max(0, last_steady_us - ago_us)
             elif end and unix_us[0]:
                 # The first such time after --since, unless one just before it is more likely.
-                last_us = min(max(held.last_us, unix_us[0]), unix_us[0] + _DAY_US - 1)
+                last_us = min(max(held.last_us, unix_us[0]), unix_us[0] + DAY_US - 1)
                 unix_us[1] = moment_us(option, text, Period(unix_us[0], last_us), [])
             else:
                 last_us = max(held.first_us, min(held.last_us, unix_us[1]))
@@ -139,14 +140,14 @@ def moment_us(option: str, text: str, held: Period, notes: list[str]) -> int:
             "+02:00), Unix seconds, or a time before the last record such as 10m."
         )
     if not clock:
-        return min(unix_us, _LAST_US)
-    latest_us = held.last_us - (held.last_us - unix_us) % _DAY_US
-    if latest_us - _DAY_US >= held.first_us:
+        return min(unix_us, LAST_US)
+    latest_us = held.last_us - (held.last_us - unix_us) % DAY_US
+    if latest_us - DAY_US >= held.first_us:
         notes.append(
             f"{text} occurs on several days of the input. Took the last, {iso_time(latest_us)}; "
             "give a date for another."
         )
-    next_us = latest_us + _DAY_US
+    next_us = latest_us + DAY_US
     return latest_us if held.first_us - latest_us <= next_us - held.last_us else next_us
 
 

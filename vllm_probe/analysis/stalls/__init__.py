@@ -15,7 +15,7 @@ from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
 from vllm_probe.analysis.read.spans import Spans
-from vllm_probe.analysis.read.standstill import find_standstill
+from vllm_probe.analysis.read.stuck import find_stuck
 from vllm_probe.analysis.stalls.causes import each_suspension_once, rename_by_cause, suspensions
 from vllm_probe.analysis.stalls.gate import judge
 from vllm_probe.analysis.stalls.log import HoldReader
@@ -82,7 +82,7 @@ def find_stalls(
 def _missing(inputs: Inputs, period: Period) -> list[str]:
     """A stall is saved when it ends, so a death or a standstill may hide the worst one."""
     found = [failure.text for failure in find_failures(Inputs(inputs.folders), period)]
-    if (stuck := find_standstill(inputs.folders)) and stuck.time_unix_us <= period.last_us:
+    if (stuck := find_stuck(inputs.folders)) and stuck.time_unix_us <= period.last_us:
         found.append(stuck.describe())
     found += [spot.text for spot in find_blind_spots(inputs.folders) if spot.no_records]
     return found + describe_losses(find_losses(inputs.folders, period))

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import IO
 
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.selection import Period, duration_us, moment_us
+from vllm_probe.analysis.read.selection import DAY_US, Period, duration_us, moment_us
 from vllm_probe.wording import iso_time
 
-_DAY_US = 86_400_000_000
 _TIMEOUT_S = 300
 
 
@@ -66,7 +65,7 @@ def _since_option(since: str) -> str:
     if (ago_us := duration_us(since)) is not None:
         return f"--since={max(1, round(ago_us / 1e6))}s"
     now_us = time.time_ns() // 1000
-    unix_us = moment_us("--since", since, Period(now_us - _DAY_US + 1, now_us), [])
+    unix_us = moment_us("--since", since, Period(now_us - DAY_US + 1, now_us), [])
     return f"--since-time={str(iso_time(unix_us))[:19]}Z"
 
 

@@ -7,7 +7,7 @@ from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.failures import Failure, unknown_after_us
 from vllm_probe.analysis.read.losses import describe_losses
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.standstill import Standstill, find_standstill
+from vllm_probe.analysis.read.stuck import Stuck, find_stuck
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
@@ -55,14 +55,14 @@ def failure_finding(failure: Failure) -> Finding:
 
 
 def _stuck(recording: Recording) -> list[Finding]:
-    found = find_standstill(recording.inputs.folders)
+    found = find_stuck(recording.inputs.folders)
     if found is None or not recording.window.overlaps(found.time_unix_us, found.time_unix_us):
         return []
     evidence = [f"That was so at {time_of_day(found.time_unix_us)}, when the launch last wrote."]
     return [replace(stuck_finding(found), evidence=evidence)]
 
 
-def stuck_finding(standstill: Standstill) -> Finding:
+def stuck_finding(standstill: Stuck) -> Finding:
     pid = standstill.suspended.process.pid if standstill.suspended else None
     return Finding("stuck", standstill.describe(), advice=advice.stuck(pid))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.read.failures import Failure
-from vllm_probe.analysis.read.standstill import Standstill
+from vllm_probe.analysis.read.stuck import Stuck
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
 from vllm_probe.analysis.top import findings
 from vllm_probe.analysis.top.counts import Counts, dropped, parse
@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
     text: bytes
     time_s: float
     flags: Flags = {}  # noqa: RUF012
-    standstill: Standstill | None = None
+    standstill: Stuck | None = None
     running: bool = True
     failures: Sequence[Failure] = ()
 

@@ -1,7 +1,7 @@
 """What is wrong with an engine at present, by the summary's thresholds and in its words."""
 
 from vllm_probe.analysis import advice
-from vllm_probe.analysis.read.standstill import STUCK_S
+from vllm_probe.analysis.read.stuck import STUCK_S
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
 from vllm_probe.analysis.top.counts import Counts
 from vllm_probe.causes.finding import Finding

@@ -1,4 +1,4 @@
-"""Whether a launch was standing still when its heartbeat was last written."""
+"""Whether a launch was stuck or suspended when its heartbeat was last written."""
 
 import socket
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from vllm_probe.analysis.read.selection import LAST_US
 from vllm_probe.formats import layout
 from vllm_probe.formats.heartbeat import Heartbeat, Waiting, is_locked, is_overdue
 from vllm_probe.formats.reading import UnreadableError, read_matching, read_saved
@@ -19,30 +20,21 @@ STUCK_S = 10.0
 
 
 @dataclass(frozen=True)
-class Standstill:
+class Stuck:
     time_unix_us: int
-    waiting: list[Waiting]
-
-    @property
-    def suspended(self) -> Waiting | None:
-        return next((each for each in self.waiting if each.suspended), None)
-
-    @property
-    def no_step_s(self) -> float:
-        return max(each.no_step_seconds or 0 for each in self.waiting)
-
-    @property
-    def in_flight_s(self) -> float:
-        return max((each.in_flight and each.in_flight.seconds) or 0 for each in self.waiting)
+    # The longest time without a finished step, and the age of the oldest unfinished forward.
+    no_step_s: float = 0
+    in_flight_s: float = 0
+    suspended: Waiting | None = None
 
     def describe(self) -> str:
         sentences = []
         if self.no_step_s:
             sentences.append(
-                f"The last step ended {self.no_step_s:,.0f} s ago, and one is in flight."
+                f"No step has finished for {self.no_step_s:,.0f} s, although requests are running."
             )
         elif self.in_flight_s:
-            sentences.append(f"A forward has been in flight for {self.in_flight_s:,.0f} s.")
+            sentences.append(f"A forward began {self.in_flight_s:,.0f} s ago and has not finished.")
         if self.suspended:
             process = self.suspended.process
             rank = "" if process.tp_rank is None else f" of rank {process.tp_rank}"
@@ -53,9 +45,30 @@ class Standstill:
         return " ".join(sentences)
 
 
-def _suspended_monitor(folder: Path) -> Standstill | None:
+def find_stuck(folders: list[Path]) -> Stuck | None:
+    """None if its steps were finishing, or if it has since been stopped or found dead."""
+    folders = [folder for folder in folders if not (folder / layout.STOPPING).exists()]
+    if monitor := next(filter(None, map(_suspended_monitor, folders)), None):
+        return Stuck(time.time_ns() // 1000, suspended=monitor)
+    beats = [
+        beat
+        for beat in read_matching(Heartbeat, folders, layout.HEARTBEAT).values()
+        if beat.waiting and not beat.ended and 0 <= beat.time_unix_us < LAST_US
+    ]
+    if not (waiting := [each for beat in beats for each in beat.waiting]):
+        return None
+    found = Stuck(
+        max(beat.time_unix_us for beat in beats),
+        max(each.no_step_seconds or 0 for each in waiting),
+        max((each.in_flight and each.in_flight.seconds) or 0 for each in waiting),
+        next((each for each in waiting if each.suspended), None),
+    )
+    return found if found.suspended or max(found.no_step_s, found.in_flight_s) >= STUCK_S else None
+
+
+def _suspended_monitor(folder: Path) -> Waiting | None:
     """The process that writes the heartbeat cannot say this of itself, so only its host can."""
-    if (folder / layout.STOPPING).exists() or not is_locked(folder):
+    if not is_locked(folder):
         return None
     with suppress(psutil.Error, OSError, UnreadableError):
         beat = read_saved(Heartbeat, folder / layout.HEARTBEAT)
@@ -65,24 +78,5 @@ def _suspended_monitor(folder: Path) -> Standstill | None:
             beat.host == socket.gethostname()
             and psutil.Process(beat.pid).status() in SUSPENDED_STATUSES
         ):
-            return Standstill(time.time_ns() // 1000, [Waiting(process=process, suspended=True)])
+            return Waiting(process=process, suspended=True)
     return None
-
-
-def find_standstill(folders: list[Path]) -> Standstill | None:
-    """None if its steps were moving on, or if it has since been stopped or found dead."""
-    if stopped := next(filter(None, map(_suspended_monitor, folders)), None):
-        return stopped
-    beats = [
-        beat
-        for folder in folders
-        if not (folder / layout.STOPPING).exists()
-        for beat in read_matching(Heartbeat, folder, layout.HEARTBEAT).values()
-        if beat.waiting and not beat.ended and 0 <= beat.time_unix_us < 10**17
-    ]
-    if not beats:
-        return None
-    found = Standstill(
-        max(beat.time_unix_us for beat in beats), [each for beat in beats for each in beat.waiting]
-    )
-    return found if found.suspended or max(found.no_step_s, found.in_flight_s) >= STUCK_S else None
