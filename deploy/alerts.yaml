@@ -132,15 +132,10 @@ groups:
       - alert: VllmLateRank
         expr: |
           (
-            (
-              quantile without (tp_rank) (0.75, vllm_probe:all_reduce_seconds:mean10m)
-              - ignoring (tp_rank) group_right () vllm_probe:all_reduce_seconds:mean10m
-            ) / vllm_probe:forward_seconds:mean10m > 0.1
-          ) and (
-            vllm_probe:all_reduce_seconds:mean10m
-            < ignoring (tp_rank) group_left ()
-            0.5 * quantile without (tp_rank) (0.75, vllm_probe:all_reduce_seconds:mean10m)
-          )
+            quantile without (tp_rank) (0.75, vllm_probe:all_reduce_seconds:mean10m)
+            - ignoring (tp_rank) group_right () vllm_probe:all_reduce_seconds:mean10m
+            > 0.0002
+          ) / vllm_probe:forward_seconds:mean10m > 0.1
         for: 10m
         labels:
           severity: warning
@@ -152,13 +147,14 @@ groups:
       # the server's other GPUs, except those that are mostly idle and so run at their top clock.
       - alert: VllmGpuThrottled
         expr: |
-          avg_over_time(vllm_probe_gpu_throttled{reason!="power_cap"}[5m]) > 0.5
+          avg_over_time(vllm_probe_gpu_throttled{reason!="power_cap"}[5m]) > 0.1
           or (
-            avg_over_time(vllm_probe_gpu_throttled{reason="power_cap"}[5m]) > 0.5
+            avg_over_time(vllm_probe_gpu_throttled{reason="power_cap"}[5m]) > 0.1
             and ignoring (reason) (
               avg_over_time(vllm_probe_gpu_clock_hertz[5m])
               < ignoring (tp_rank, pp_rank, dp_rank, uuid) group_left ()
-              0.8 * max without (tp_rank, pp_rank, dp_rank, uuid) (
+              0.9 * quantile without (tp_rank, pp_rank, dp_rank, uuid) (
+                0.5,
                 avg_over_time(vllm_probe_gpu_clock_hertz[5m])
                 unless ignoring (uuid)
                 sum without (phase, size) (rate(vllm_probe_forward_seconds_sum[5m])) < 0.5

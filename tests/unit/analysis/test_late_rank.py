@@ -3,6 +3,7 @@ import pytest
 from tests.unit.analysis.workload import (
     RUN,
     START_US,
+    command,
     serve,
     summary,
     write_jsonl,
@@ -89,7 +90,7 @@ def test_ranks_that_are_late_in_turn_are_not_taken_for_healthy(judge):
 @pytest.mark.parametrize("late", [0, 1])
 def test_without_the_all_reduce_arrival_tells(judge, late):
     rank, basis, verdict = judge(late_start(late), hidden=["tp.all_reduce"])
-    assert (rank, basis, verdict["cost_ms"]) == (late, "arrival", 4)
+    assert (rank, basis, verdict["cost_ms"]) == (late, "arrival", pytest.approx(4, abs=0.02))
 
 
 def test_arrival_does_not_vouch_for_the_inside_of_a_forward(judge):
@@ -121,7 +122,19 @@ def test_entering_late_is_harmless_while_the_device_has_work(judge, hidden):
 
 def test_entering_late_costs_what_the_device_waits(judge):
     rank, basis, verdict = judge(edit=lambda r: enters_late(r, 4, 1.5), hidden=["tp.all_reduce"])
-    assert (rank, basis, verdict["cost_ms"]) == (1, "arrival", 1.5)
+    assert (rank, basis, verdict["cost_ms"]) == (1, "arrival", pytest.approx(1.5, abs=0.02))
+
+
+@pytest.mark.parametrize(("enters_ms", "prepares_ms"), [(4, 0), (0, 4)])
+def test_a_device_that_waits_while_its_batch_is_prepared_is_late(judge, enters_ms, prepares_ms):
+    def edit(record):
+        enters_late(record, enters_ms, 0)
+        if record["tp_rank"] == 1:
+            record["regions"]["step.execute"]["total_ms"] += 3
+            record["regions"]["step.execute"]["host_ms"] += prepares_ms
+
+    rank, basis, verdict = judge(edit=edit, hidden=["tp.all_reduce"])
+    assert (rank, basis, verdict["cost_ms"]) == (1, "arrival", pytest.approx(3, abs=0.02))
 
 
 def test_a_slow_region_is_named_though_the_host_is_harmlessly_late_too(judge):
@@ -182,12 +195,12 @@ def test_narrowing_to_one_rank_keeps_the_verdict(judge):
     assert judge(slow_mlp(1), "--rank", "0")[0] == 1
 
 
-def gpus(tmp_path, **faults):
+def gpus(tmp_path, usual_reasons=(), **faults):
     folder = write_launch(tmp_path, serve(20, ranks=4))
     for rank in range(4):
         sample = {"run": RUN, "host": "node-a", "tp_rank": rank, "pp_rank": 0, "dp_rank": 0}
         sample |= {"uuid": f"GPU-{rank}", "name": "H100", "sm_clock_mhz": 1980 - 15 * rank}
-        sample |= {"utilization_percent": 95, "throttle_reasons": []} | (
+        sample |= {"utilization_percent": 95, "throttle_reasons": usual_reasons} | (
             faults if rank == 2 else {}
         )
         samples = [sample | {"time_unix_us": START_US + n * 10**6} for n in range(10)]
@@ -205,6 +218,18 @@ def test_a_gpu_slower_than_its_peers_is_named_by_uuid(tmp_path):
     assert gpus(tmp_path, sm_clock_mhz=1200) == [
         "GPU-2 (rank 2 on node-a) is slower than its peers (1200 MHz against 1965)."
     ]
+
+
+def test_the_power_cap_counts_only_with_a_lower_clock_than_the_peers(tmp_path):
+    assert gpus(tmp_path, ["power_cap"]) == []
+    assert gpus(tmp_path, throttle_reasons=["power_cap"], sm_clock_mhz=1850) == []
+    (text,) = gpus(tmp_path, ["power_cap"], sm_clock_mhz=1500)
+    assert text.startswith("GPU-2 (rank 2 on node-a) is throttled (power_cap)")
+
+
+def test_on_rocm_the_lack_of_readings_is_said(tmp_path):
+    folder = write_launch(tmp_path, serve(20), gpu_name="AMD Instinct MI300X")
+    assert "no clocks, throttling or ECC" in command("summary", folder, "--details").stdout
 
 
 @pytest.mark.parametrize(

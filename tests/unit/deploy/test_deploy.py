@@ -13,6 +13,8 @@ import yaml
 
 from vllm_probe.agent.metrics.catalogue import METRICS, PREFIX, PROCESS_LABELS
 from vllm_probe.analysis.advice import DELAY_SHARES
+from vllm_probe.analysis.summary.gpus import SLOWER_CLOCK_RATIO, THROTTLED_SHARE
+from vllm_probe.analysis.summary.late_rank import LATE_SHARE, MIN_LATE_MS
 from vllm_probe.settings import VARIABLES
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
@@ -61,8 +63,8 @@ def evaluate(tmp_path, inputs, checks):
     promtool("test", "rules", path)
 
 
-def ranks_waiting(*waits_s):
-    """Ranks with 600 forwards of 50 ms a minute, five of which time the all-reduce."""
+def ranks_waiting(*waits_s, forward_s=0.05):
+    """Ranks with 600 forwards a minute, five of which time the all-reduce."""
     region = {"phase": "decode", "region": "tp.all_reduce"}
     shape = {"phase": "decode", "size": "1-8"}
     return [
@@ -71,7 +73,7 @@ def ranks_waiting(*waits_s):
         for each in (
             series("region_seconds_total", f"0+{5 * wait_s}x40", rank, **region),
             series("region_forwards_total", "0+5x40", rank, **region),
-            series("forward_seconds_sum", "0+30x40", rank, **shape),
+            series("forward_seconds_sum", f"0+{600 * forward_s}x40", rank, **shape),
             series("forward_seconds_count", "0+600x40", rank, **shape),
         )
     ]
@@ -131,6 +133,19 @@ CAUSE_ALERTS = {
     "host_contention": "VllmHostContention",
     "gap": "VllmEnginePauses",
 }
+
+
+def at_the_summarys_limits(times):
+    """Rank 0 has so many times the least fault that `summary` names."""
+    late_s, least_s = times * LATE_SHARE * 0.05, times * MIN_LATE_MS / 1000
+    hot = series("gpu_throttled", f"{times * THROTTLED_SHARE}x40", uuid="0", reason="sw_thermal")
+    slow_mhz = 1700 * (1 - times * (1 - SLOWER_CLOCK_RATIO))
+    return {
+        "a late rank": ("VllmLateRank", ranks_waiting(0.01, *[0.01 + late_s] * 3)),
+        "a short forward": ("VllmLateRank", ranks_waiting(0, *[least_s] * 3, forward_s=0.001)),
+        "a hot GPU": ("VllmGpuThrottled", [hot]),
+        "a slow clock": ("VllmGpuThrottled", power_capped(slow_mhz, 1700, 1700, 1700)),
+    }
 
 
 def down(instance):
@@ -195,6 +210,11 @@ SCENARIOS = {
     ),
     "late of two": ("VllmLateRank", ranks_waiting(0.02, 0.002), {5: [], 30: [1]}),
     "late of four": ("VllmLateRank", ranks_waiting(0.002, 0.011, 0.012, 0.01), {30: [0]}),
+    **{
+        f"{name} at {times} of the summary's limit": (alert, given, {30: [0] * (times > 1)})
+        for times in (0.95, 1.05)
+        for name, (alert, given) in at_the_summarys_limits(times).items()
+    },
     "even waits": ("VllmLateRank", ranks_waiting(0.02, 0.018), {30: []}),
     "uneven waits that cost little": ("VllmLateRank", ranks_waiting(0.002, 0.0002), {30: []}),
     "hot": (

@@ -41,7 +41,7 @@ class Replica:
     @property
     def card(self) -> str | None:
         return (self.launch and self.launch.gpu_name) or next(
-            (gpu["name"] for gpu in self.totals.gpus), None
+            (gpu.name for gpu in self.totals.gpus), None
         )
 
     @property

@@ -11,6 +11,7 @@ from vllm_probe.analysis.history.like_shaped import Change
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary import gpus, ranks
+from vllm_probe.analysis.summary.late_rank import is_late
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.formats.rollup import Phase
 from vllm_probe.wording import date_and_time, milliseconds, setting_value
@@ -88,20 +89,8 @@ def _busy_host(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
 
 
 def _slow_gpu(slow: Totals, usual: Sequence[Totals]) -> Cause | None:
-    """Under load most cards are at their power cap, so throttling counts only if it is unusual."""
-    others = [gpu for each in usual for gpu in each.gpus]
-    clocks = [gpu["clock_mhz"] for gpu in others if gpu["clock_mhz"]]
-    usual_mhz = median(clocks) if clocks else None
-    usual_share = median([gpu["throttled_share"] or 0 for gpu in others] or [0])
-    for gpu in sorted(slow.gpus, key=lambda gpu: gpu["clock_mhz"] or 0):
-        lower = gpu["clock_mhz"] and usual_mhz and gpu["clock_mhz"] < 0.95 * usual_mhz
-        if lower or (gpu["throttled"] and gpu["throttled_share"] > 2 * usual_share):
-            faults = [gpus.describe_throttling(gpu)] if gpu["throttled"] else []
-            if lower:
-                faults.append(f"runs at {gpu['clock_mhz']:,.0f} MHz against {usual_mhz:,.0f}")
-            text = f"{gpu['uuid']} (rank {gpu['tp_rank']} on {gpu['host']}) {' and '.join(faults)}."
-            return Cause("gpu", text, gpus.COOLING_ADVICE)
-    return None
+    text = gpus.worse_than(slow.gpus, [gpu for each in usual for gpu in each.gpus])
+    return Cause("gpu", text, gpus.COOLING_ADVICE) if text else None
 
 
 def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | None:
@@ -137,7 +126,8 @@ def latest_rank(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
         (least_ms, rank, own), *peers = sorted(group, key=lambda entry: entry[:2])
         if peers and (forward_ms := own.detail_times.quantile_ms(0.5)):
             peer_ms, _, peer = peers[len(peers) // 2]
-            found.append(((peer_ms - least_ms) / forward_ms, rank, own, peer))
+            if is_late(peer_ms - least_ms, forward_ms):
+                found.append(((peer_ms - least_ms) / forward_ms, rank, own, peer))
     return max(found, key=lambda entry: entry[0], default=None)
 
 

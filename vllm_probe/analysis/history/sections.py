@@ -26,7 +26,6 @@ from vllm_probe.analysis.summary import (
 )
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Visibility
 from vllm_probe.formats.rollup import Batches, Phase, Source
@@ -35,8 +34,6 @@ from vllm_probe.rollups.merging import merge
 from vllm_probe.wording import iso_time
 
 Workers = dict[Source, dict[str, Phase]]
-# Rollups have each rank's median wait and not each step's, so only a large difference counts.
-_LATE_SHARE = 0.1
 
 
 def from_rollups(
@@ -69,7 +66,7 @@ def from_rollups(
         batch_sizes=batch_sizes.describe(_batch_sizes(pooled, list(by_phase))),
         regions=_regions(pooled, list(by_phase), main, said),
         ranks=_with_late_rank(
-            ranks.describe(rank_rows, recent.ranks.data["lateness"], totals.gpus), totals
+            ranks.describe(rank_rows, recent.ranks.data.lateness, totals.gpus), totals
         ),
         gpus=gpus.describe(totals.gpus),
         slow_steps=worst.section(totals, list(workers), part.selection.phase),
@@ -167,11 +164,14 @@ def _regions(
     return regions.describe(rows, regions.visibility(said, rows, main, basis))
 
 
-def _ranks(totals: Totals, workers: Workers) -> list[Row]:
+def _ranks(totals: Totals, workers: Workers) -> list[ranks.Rank]:
     return [
-        msgspec.structs.asdict(source)
-        | {"count": (batches := _whole(own)).forwards, "p50_ms": quantiles(batches.times)["p50_ms"]}
-        | {"gc_ms": totals.forwards[source].gc_us / 1000}
+        ranks.Rank(
+            **msgspec.structs.asdict(source),
+            count=(batches := _whole(own)).forwards,
+            p50_ms=quantiles(batches.times)["p50_ms"],
+            gc_ms=totals.forwards[source].gc_us / 1000,
+        )
         for source, own in workers.items()
     ]
 
@@ -179,13 +179,13 @@ def _ranks(totals: Totals, workers: Workers) -> list[Row]:
 def _with_late_rank(section: Section, totals: Totals) -> Section:
     """A rank may have been late for most of the period, and not in the latest raw records."""
     late = None if section.findings else latest_rank(totals)
-    if late is None or late[0] < _LATE_SHARE:
+    if late is None:
         return section
     text = (
         f"Over the whole period, the other ranks waited for rank {late[1]} for {late[0]:.0%} of "
         "the median forward."
     )
-    return replace(section, findings=[Finding("late_rank", text, advice=ranks.ADVICE)])
+    return replace(section, findings=[ranks.finding(text)])
 
 
 def _runs(workers: Workers, phase: str | None) -> list[Row]:

@@ -137,12 +137,12 @@ class Totals:
         return bool(self.host and self.host.throttled_us >= self.host.cpu_wait_us / 2)
 
     @cached_property
-    def gpus(self) -> list[Row]:
+    def gpus(self) -> list[gpus.Gpu]:
         """As `summary` lists them."""
         by_node: dict[tuple[str, str], Gpus] = defaultdict(Gpus)
         for source, rollups in self.by_source(layout.GPU).items():
             merge(by_node[source.run, source.host], total(Gpus, rollups))
-        return [gpu for gpu in gpus.health(by_node) if self._dp_rank in (None, gpu["dp_rank"])]
+        return [gpu for gpu in gpus.health(by_node) if self._dp_rank in (None, gpu.dp_rank)]
 
     @cached_property
     def api_delays(self) -> ApiDelays:

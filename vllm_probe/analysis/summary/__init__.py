@@ -190,6 +190,6 @@ def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Sec
         "near_limit": near_limit.section(recording, list(phase_rows)),
         "timer_lines": timer_lines.section(database, has_lines, layers),
         "limits": limited,
-        "ranks": ranks.section(database, cards.data["gpus"]),
+        "ranks": ranks.section(database, cards.data.gpus),
         "gpus": cards,
     }

@@ -1,16 +1,19 @@
 """Each rank's times, and the rank that the others wait for."""
 
-from collections import defaultdict
+from itertools import groupby
 from statistics import median
 
-from vllm_probe.analysis.read.database import Database, Row
-from vllm_probe.analysis.summary.late_rank import late_rank
+import msgspec
+
+from vllm_probe.analysis.read.database import Database
+from vllm_probe.analysis.summary.gpus import Gpu
+from vllm_probe.analysis.summary.late_rank import BASES, Lateness, late_rank
+from vllm_probe.analysis.summary.placement import Placement, rank_names
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
-from vllm_probe.wording import duration, milliseconds, rank_name, whole
+from vllm_probe.wording import duration, milliseconds, whole
 
 _MAX_RANKS_SHOWN = 64
-_KEYS = ("run", "dp_rank", "pp_rank", "tp_rank")
 _SLOWER_RATIO = 1.25
 _MIN_FORWARDS = 20
 ADVICE = (
@@ -20,78 +23,80 @@ ADVICE = (
 )
 
 
-def section(database: Database, gpus: list[Row]) -> Section:
-    return describe(_query(database), late_rank(database), gpus)
+class Rank(Placement):
+    host: str | None
+    pid: int | None
+    count: int
+    p50_ms: float | None
+    gc_ms: float | None
 
 
-def describe(rows: list[Row], late: Row, gpus: list[Row]) -> Section:
-    data = {"ranks": rows, "late_rank": late["tp_rank"], "late_rank_basis": late["basis"]}
-    data["lateness"] = late
-    if len(rows) < 2:
-        return Section(data)
-    found = _findings(rows, late, gpus) or _slower_than_peers(rows)
-    peers = any(row["tp_rank"] != rows[0]["tp_rank"] for row in rows)
-    return Section(data, found, _table(rows, late), [late["explanation"]] * peers)
+class Ranks(msgspec.Struct):
+    ranks: list[Rank]
+    late_rank: int | None
+    late_rank_basis: str | None
+    lateness: Lateness
 
 
-def _query(database: Database) -> list[Row]:
-    """One row for each process of each run, so that pods and restarts stay apart."""
-    return database.rows("""
+def section(database: Database, gpus: list[Gpu]) -> Section[Ranks]:
+    # One row for each process of each run, so that pods and restarts stay apart.
+    query = """
         SELECT run, dp_rank, pp_rank, tp_rank, min(host) AS host, min(pid) AS pid,
             count(*) AS count, median(forward_ms) AS p50_ms, sum(gc_ms) AS gc_ms
         FROM forwards WHERE kind = 'record' GROUP BY run, dp_rank, pp_rank, tp_rank
-        ORDER BY run, dp_rank, pp_rank, tp_rank""")
+        ORDER BY run, dp_rank, pp_rank, tp_rank"""
+    return describe(database.read(Rank, query), late_rank(database), gpus)
 
 
-def _findings(rows: list[Row], late: Row, gpus: list[Row]) -> list[Finding]:
-    if late["tp_rank"] is None:
-        return []
-    text = late["explanation"]
-    if len({(r["run"], r["dp_rank"], r["pp_rank"]) for r in rows}) > 1:
-        text += (
-            f" That is in run {late['run']}, DP rank {late['dp_rank']}, stage {late['pp_rank']}."
-        )
-    for gpu in gpus:
-        if all(gpu[key] == late[key] for key in _KEYS):
-            text += f" Its GPU is {gpu['uuid']}."
-    return [Finding("late_rank", text, advice=ADVICE)]
+def describe(ranks: list[Rank], late: Lateness, gpus: list[Gpu]) -> Section[Ranks]:
+    data = Ranks(ranks, late.tp_rank, late.basis, late)
+    if len(ranks) < 2:
+        return Section(data)
+    text = _slower_than_peers(ranks) if late.tp_rank is None else _where(late, ranks, gpus)
+    peers = any(rank.tp_rank != ranks[0].tp_rank for rank in ranks)
+    found = [finding(text)] if text else []
+    return Section(data, found, _table(ranks, late), [late.explanation] * peers)
 
 
-def _slower_than_peers(rows: list[Row]) -> list[Finding]:
+def finding(text: str) -> Finding:
+    return Finding("late_rank", text, advice=ADVICE, headline="One rank is slower than its peers.")
+
+
+def _where(late: Lateness, ranks: list[Rank], gpus: list[Gpu]) -> str:
+    text, place = late.explanation, (late.run, late.dp_rank, late.pp_rank, late.tp_rank)
+    if len({rank.group for rank in ranks}) > 1:
+        text += f" That is in run {late.run}, DP rank {late.dp_rank}, stage {late.pp_rank}."
+    return text + "".join(f" Its GPU is {gpu.uuid}." for gpu in gpus if gpu.place == place)
+
+
+def _slower_than_peers(ranks: list[Rank]) -> str | None:
     """Ranks of one group run the same batches, so their times compare where no wait was timed."""
-    groups = defaultdict(list)
-    for row in rows:
-        if row["count"] >= _MIN_FORWARDS and row["p50_ms"]:
-            groups[row["run"], row["dp_rank"], row["pp_rank"]].append(row)
-    for group in groups.values():
-        slowest, *peers = sorted(group, key=lambda row: -row["p50_ms"])
+    timed = [(rank.p50_ms, rank) for rank in ranks if rank.count >= _MIN_FORWARDS and rank.p50_ms]
+    timed.sort(key=lambda pair: (pair[1].group, -pair[0]))
+    for _, ((slowest_ms, slowest), *peers) in groupby(timed, lambda pair: pair[1].group):
         # A rank with other steps than its peers may have had other batches.
-        peers = [row for row in peers if abs(row["count"] / slowest["count"] - 1) < 0.1]
-        if peers and slowest["p50_ms"] >= _SLOWER_RATIO * peers[0]["p50_ms"]:
-            usual_ms = median(row["p50_ms"] for row in peers)
-            text = (
-                f"Rank {rank_name(slowest, rows)} takes {duration(slowest['p50_ms'])} for a "
-                f"forward, {slowest['p50_ms'] / usual_ms - 1:.0%} longer than its peers."
+        peers_ms = [ms for ms, peer in peers if abs(peer.count / slowest.count - 1) < 0.1]
+        if peers_ms and slowest_ms >= _SLOWER_RATIO * peers_ms[0]:
+            return (
+                f"Rank {rank_names([slowest, *ranks], 1)[0]} takes {duration(slowest_ms)} for a "
+                f"forward, {slowest_ms / median(peers_ms) - 1:.0%} longer than its peers."
             )
-            return [Finding("late_rank", text, advice=ADVICE)]
-    return []
+    return None
 
 
-def _table(rows: list[Row], late: Row) -> Table:
-    late_ms = {(r["basis"], *(r[key] for key in _KEYS)): r["late_ms"] for r in late["ranks"]}
-    cut = f" (the first {_MAX_RANKS_SHOWN} of {len(rows):,})" * (len(rows) > _MAX_RANKS_SHOWN)
+def _table(ranks: list[Rank], late: Lateness) -> Table:
+    late_ms = {(each.basis, each.place): each.late_ms for each in late.ranks}
+    cut = f" (the first {_MAX_RANKS_SHOWN} of {len(ranks):,})" * (len(ranks) > _MAX_RANKS_SHOWN)
     return Table(
         f"Ranks{cut}",
         ("rank", "forwards", "p50 ms", "GC ms", "waited for, ms", "starts late, ms"),
         [
             (
-                rank_name(row, rows),
-                whole(row["count"]),
-                milliseconds(row["p50_ms"]),
-                milliseconds(row["gc_ms"]),
-                milliseconds(late_ms.get(("collective_wait", *(row[key] for key in _KEYS)))),
-                milliseconds(late_ms.get(("arrival", *(row[key] for key in _KEYS)))),
+                name,
+                whole(rank.count),
+                *map(milliseconds, (rank.p50_ms, rank.gc_ms)),
+                *(milliseconds(late_ms.get((basis, rank.place))) for basis in BASES),
             )
-            for row in rows[:_MAX_RANKS_SHOWN]
+            for name, rank in zip(rank_names(ranks, _MAX_RANKS_SHOWN), ranks, strict=False)
         ],
     )
