@@ -32,6 +32,7 @@ class FreeScheduler:
     scheduler_config = SimpleNamespace(max_num_seqs=256, max_num_batched_tokens=8192)
     kv_cache_config = SimpleNamespace(kv_cache_groups=[None], num_blocks=10_000)
     parallel_config = SimpleNamespace(data_parallel_rank=0)
+    cache_config = None
     kv_cache_manager = SimpleNamespace(usage=0.5)
 
     def __init__(self, requests):
@@ -42,7 +43,9 @@ class FreeScheduler:
             total_num_scheduled_tokens=requests,
             num_scheduled_tokens={f"request-{number}": 1 for number in range(requests)},
             scheduled_new_reqs=[],
-            scheduled_cached_reqs=SimpleNamespace(resumed_req_ids=set()),
+            scheduled_cached_reqs=SimpleNamespace(
+                resumed_req_ids=set(), num_computed_tokens=list(range(1000, 1000 + requests))
+            ),
             scheduled_spec_decode_tokens={},
         )
 
@@ -59,7 +62,9 @@ class FreeScheduler:
         return self._counts
 
     def add_request(self, request):
-        self._batch.scheduled_new_reqs.append(SimpleNamespace(req_id=request.request_id))
+        self._batch.scheduled_new_reqs.append(
+            SimpleNamespace(req_id=request.request_id, num_computed_tokens=0)
+        )
 
     def _free_request(self, request):
         raise AssertionError("no request ends in steady decoding")

@@ -12,7 +12,7 @@ from vllm_probe.formats import layout
 
 # Rows reach the files within this time of a server's going idle.
 SAVED_S = 2
-BATCH = ("requests", "prefill_tokens", "decode_tokens")
+BATCH = ("requests", "prefill_tokens", "decode_tokens", "decode_context", "prefill_attention")
 
 
 def total(rows, key):
@@ -93,14 +93,14 @@ def assert_why_names(folder, reply, cause):
 
 def assert_records_join_steps(folder):
     """Every step has a record on each of its ranks, and every record has its step."""
-    rows = read_series(folder, layout.SCHEDULER)
+    rows = [row for row in read_series(folder, layout.SCHEDULER) if row["requests"]]
     steps = {(row["run"], row["dp_rank"], row["step"]): row for row in rows}
     assert len(steps) == len(rows) > 0
     joined = set()
     for record in read_series(folder, layout.RECORDS):
         facts = record["metadata"]
         key = facts["run"], facts["dp_rank"], facts["engine_step"]
-        assert [facts[name] for name in BATCH] == [steps[key][name] for name in BATCH], key
+        assert list(map(facts.get, BATCH)) == list(map(steps[key].get, BATCH)), key
         joined.add(key)
     assert joined == steps.keys()
 

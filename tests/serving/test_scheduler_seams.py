@@ -11,8 +11,11 @@ PREEMPTING = ["few blocks", "few blocks async", "few blocks chunked", "drafts fe
 PIPELINES = ["pipeline", "pipeline async"]
 OTHERS = [
     "plain", "async", "chunked", "chunked async", "few seqs", "drafts", "aborts",
-    "aborts async few blocks", "shared prefix",
+    "aborts async few blocks", "shared prefix", "few active", "hybrid", "blocked head",
+    "drafts async", "jam", "jam async",
 ]  # fmt: skip
+PAUSES = ["pause", "pause async", "sleep", "sleep async"]
+UPSET_US = 2_000_000
 EVERY = [*PREEMPTING, *PIPELINES, *OTHERS]
 
 
@@ -23,7 +26,11 @@ def cases(request, tmp_path_factory):
     command = ["python", ROOT / "tests/serving/scheduler_host.py"]
     command += [model_arguments("dense", folder)[0], "found.json"]
     subprocess.run(command, cwd=folder, env=environment, check=True)
-    return json.loads((folder / "found.json").read_text())
+    found = json.loads((folder / "found.json").read_text())
+    for case in found.values():
+        case["steps"] = [row for row in case["rows"] if row["requests"]]
+        case["waits"] = [row for row in case["rows"] if not row["requests"]]
+    return found
 
 
 def total(rows, key):
@@ -59,10 +66,9 @@ def test_each_request_has_one_row_with_its_true_figures(cases, name):
 def test_steps_add_up_to_the_schedulers_own_counts(cases, name):
     steps, truth = cases[name]["steps"], cases[name]["truth"]
     requests = truth["requests"].values()
-    assert [step["step"] for step in steps] == list(range(truth["steps"]))
-    tokens = total(steps, "prefill_tokens") + total(steps, "decode_tokens")
-    assert tokens == truth["scheduled_tokens"]
-    assert total(steps, "preemptions") == total(requests, "preemptions")
+    rows = cases[name]["rows"]
+    assert [row["step"] for row in rows] == list(range(len(rows)))
+    assert total(rows, "preemptions") == total(requests, "preemptions")
     assert cases[name]["metrics"]["preemptions_total"] == total(requests, "preemptions")
     assert total(steps, "drafts") == truth.get("drafts", 0)
     assert total(steps, "accepted_drafts") == truth.get("accepted_drafts", 0)
@@ -72,20 +78,91 @@ def test_steps_add_up_to_the_schedulers_own_counts(cases, name):
     assert (cases[name]["off"], cases[name]["no_step_s"]) == ([], None)
 
 
-@pytest.mark.parametrize("name", [*PREEMPTING, *PIPELINES, *OTHERS])
+@pytest.mark.parametrize("name", [*EVERY, *PAUSES, "reset"])
+def test_each_batch_has_its_true_sums_in_its_row_and_in_the_workers(cases, name):
+    for step, batch in zip(cases[name]["steps"], cases[name]["truth"]["batches"], strict=True):
+        true = {key: int(value) for key, value in batch["true"].items()}
+        assert {key: step.get(key, 0) for key in true} == true
+        assert ("prefills" in step, "decode_context" in step) == (true["prefills"] > 0, True)
+        assert batch["told"]["engine_step"] == step["step"]
+        for key in true.keys() & batch["told"]:
+            assert batch["told"][key] == true[key]
+
+
+@pytest.mark.parametrize("name", ["chunked", "chunked async", "drafts", "shared prefix"])
+def test_a_worker_finds_the_same_sums_when_the_engine_sends_none(cases, name):
+    for batch in cases[name]["truth"]["batches"]:
+        assert batch["alone"] == batch["told"] | {"engine_step": -1}
+
+
+@pytest.mark.parametrize("name", EVERY)
 def test_times_between_tokens_are_the_true_ones(cases, name):
     saved, true = gaps_us(cases[name])
     assert saved == true
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", [*EVERY, *PAUSES, "reset"])
 def test_intervals_do_not_overlap_and_cover_the_work(cases, name):
     previous_end_us = 0
-    for step in cases[name]["steps"]:
-        end_us = step["monotonic_us"] + step["elapsed_us"]
-        assert end_us - step["interval_us"] >= previous_end_us
-        assert step["interval_us"] == 5000 + 100 * (step["prefill_tokens"] + step["decode_tokens"])
+    for row in cases[name]["rows"]:
+        end_us = row["monotonic_us"] + row["elapsed_us"]
+        assert end_us - row["interval_us"] >= previous_end_us
         previous_end_us = end_us
+    for step in cases[name]["steps"]:
+        work_us = 5000 + 100 * (step["prefill_tokens"] + step["decode_tokens"])
+        # The engine's sleep after one empty step is too short for a row of its own.
+        assert step["interval_us"] in (work_us, work_us + 1000)
+
+
+@pytest.mark.parametrize("name", ["jam", "jam async"])
+def test_a_jam_has_ten_rows_a_second_and_is_neither_idle_nor_stuck(cases, name):
+    waits, seen = cases[name]["waits"], cases[name]["seen"]
+    assert (waits[0]["monotonic_us"], total(waits, "interval_us")) == (seen["from_us"], UPSET_US)
+    assert len(waits) == 20
+    keys = ("running", "waiting", "kv_usage", "limit", "prefill_tokens", "decode_tokens")
+    assert {tuple(map(wait.get, keys)) for wait in waits} == {(0, 5, 1, "kv_cache", 0, 0)}
+    assert (seen["waiting"], seen["kv_usage"], seen["no_step_s"]) == (5, 1, None)
+
+
+@pytest.mark.parametrize("name", PAUSES)
+def test_a_pause_has_its_own_rows_and_is_in_no_steps_time(cases, name):
+    steps, waits, seen = (cases[name][key] for key in ("steps", "waits", "seen"))
+    assert {wait["limit"] for wait in waits} == {"paused"}
+    assert (waits[0]["monotonic_us"], total(waits, "interval_us")) == (seen["from_us"], UPSET_US)
+    assert [waits[-1]["running"], waits[-1]["waiting"]] == seen["counts"]
+    assert seen["no_step_s"] is None
+    resuming = next(step for step in steps if step["step"] > waits[-1]["step"])
+    assert resuming["streams"] > 0
+    assert resuming["token_gap_us"] == resuming["interval_us"]
+
+
+@pytest.mark.parametrize("name", ["sleep", "sleep async", "reset"])
+def test_a_reset_of_the_cache_is_no_lack_of_cache(cases, name):
+    case = cases[name]
+    assert total(case["truth"]["requests"].values(), "preemptions") > 0
+    assert total(case["rows"], "preemptions") == total(case["requests"], "preemptions") == 0
+    assert not any(
+        row.get("limit") == "kv_cache" or "resumed_gaps_us" in row for row in case["rows"]
+    )
+    assert case["metrics"]["output_tokens_total"] == total(case["requests"], "output_tokens")
+
+
+def test_the_engines_file_has_vllms_own_sizes(cases):
+    assert cases["hybrid"]["engine"]["kv_tokens"] == cases["hybrid"]["truth"]["kv_tokens"]
+    assert cases["few active"]["engine"]["max_num_active_seqs"] == 2
+    assert cases["few seqs"]["engine"]["max_num_active_seqs"] is None
+
+
+def test_a_hybrid_cache_that_refuses_nothing_is_not_the_limit(cases):
+    assert cases["hybrid"]["truth"]["refusals"] == 0
+    limits = {step.get("limit") for step in cases["hybrid"]["steps"]}
+    assert "token_budget" in limits
+    assert limits <= {None, "token_budget", "max_num_seqs"}
+
+
+def test_a_blocked_request_does_not_hide_the_limit_of_those_behind_it(cases):
+    for step in cases["blocked head"]["steps"]:
+        assert step["limit"] == ("kv_cache" if step["waiting"] > 1 else "other")
 
 
 @pytest.mark.parametrize("name", PREEMPTING)
@@ -103,6 +180,7 @@ def test_a_preempted_requests_longest_wait_is_put_down_to_the_preemption(cases, 
     ("name", "limit"),
     [
         ("few seqs", "max_num_seqs"),
+        ("few active", "max_num_seqs"),
         ("few blocks", "kv_cache"),
         ("few blocks async", "kv_cache"),
         ("chunked", "token_budget"),

@@ -4,46 +4,57 @@ from typing import Any
 
 from vllm_probe.timing.ring import Batch
 
-# The attribute in which the engine sends its number for a step to the workers.
-ENGINE_STEP = "vllm_probe_step"
+# The attribute in which the engine sends the workers a step's `Batch`. It is a plain tuple, which a
+# worker that has no probe can unpickle.
+ENGINE_BATCH = "vllm_probe_batch"
 _MAX_LENGTHS = 1024
 
 # For each request: its tokens in this step, and those computed before it.
 Lengths = list[tuple[int, int]]
 
 
-def batch_of(
-    prefill_tokens: int, decode_tokens: int, requests: int, context_len: int, engine_step: int = -1
-) -> Batch:
-    phase = (
-        "mixed" if prefill_tokens and decode_tokens else "prefill" if prefill_tokens else "decode"
-    )
-    return Batch(phase, requests, prefill_tokens, decode_tokens, context_len, engine_step)
+def batch_of(tokens: int, contexts: list[int], prefills: Lengths, engine_step: int = -1) -> Batch:
+    """`tokens` and `contexts` are those of all its requests, the prefills included."""
+    phase, prefill_tokens, twice_attention, decode_context = "decode", 0, 0, sum(contexts)
+    for length, context in prefills:
+        prefill_tokens += length
+        twice_attention += length * (2 * context + length)
+        decode_context -= context
+        phase = "mixed" if prefill_tokens < tokens else "prefill"
+    return Batch(
+        phase, len(contexts), prefill_tokens, tokens - prefill_tokens,
+        max(contexts) if contexts else 0, engine_step, decode_context, twice_attention // 2,
+    )  # fmt: skip
+
+
+def contexts_of(output: Any) -> list[int]:
+    contexts: list[int] = output.scheduled_cached_reqs.num_computed_tokens
+    if new := output.scheduled_new_reqs:
+        return contexts + [request.num_computed_tokens for request in new]
+    return contexts
 
 
 def describe(output: Any) -> Batch | None:
+    """What the engine's probe says of the batch, or else what the batch itself shows."""
+    if told := getattr(output, ENGINE_BATCH, None):
+        return Batch._make(told)
     total = output.total_num_scheduled_tokens
     if not total:
         return None
     scheduled, cached = output.num_scheduled_tokens, output.scheduled_cached_reqs
-    contexts = cached.num_computed_tokens
-    context_len = max(contexts) if contexts else 0
-    prefill = 0
-    for request in output.scheduled_new_reqs:
-        prefill += scheduled[request.req_id]
-        context_len = max(context_len, request.num_computed_tokens)
+    prefills = [(scheduled[r.req_id], r.num_computed_tokens) for r in output.scheduled_new_reqs]
     # Before 0.11.1 vLLM does not say, and a prompt's last chunk of one token counts as decode.
     produced = getattr(cached, "num_output_tokens", None) or [1] * len(cached.req_ids)
     # Most steps are one token for each running request, and need no loop.
-    if total - prefill > len(cached.req_ids) or 0 in produced:
+    if total > len(scheduled) or 0 in produced:
         drafts = output.scheduled_spec_decode_tokens
-        for request_id, outputs in zip(cached.req_ids, produced, strict=True):
+        running = zip(cached.req_ids, cached.num_computed_tokens, produced, strict=True)
+        for request_id, context, outputs in running:
             tokens = scheduled[request_id]
             # The second test finds a preempted request that is computing its context again.
             if not outputs or tokens - len(drafts.get(request_id, ())) > 1:
-                prefill += tokens
-    engine_step = getattr(output, ENGINE_STEP, -1)
-    return batch_of(prefill, total - prefill, len(scheduled), context_len, engine_step)
+                prefills.append((tokens, context))
+    return batch_of(total, contexts_of(output), prefills)
 
 
 def is_last_before_idle(output: Any) -> bool:
@@ -52,10 +63,8 @@ def is_last_before_idle(output: Any) -> bool:
 
 
 def lengths(output: Any) -> Lengths:
-    new, cached = output.scheduled_new_reqs, output.scheduled_cached_reqs
-    contexts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-    contexts.update({request.req_id: request.num_computed_tokens for request in new})
-    return [(output.num_scheduled_tokens[request], known) for request, known in contexts.items()]
+    ids = output.scheduled_cached_reqs.req_ids + [new.req_id for new in output.scheduled_new_reqs]
+    return list(zip(map(output.num_scheduled_tokens.get, ids), contexts_of(output), strict=True))
 
 
 def particulars(output: Any, runner: Any = None) -> dict[str, Any]:

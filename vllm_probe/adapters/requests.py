@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter_ns, time
 from typing import Any
 
+from vllm_probe.adapters.batch import Lengths
 from vllm_probe.formats.request import RequestRow, without_prefix
 from vllm_probe.formats.scheduler import SchedulerStep
 
@@ -74,6 +75,7 @@ class Requests:
     def __init__(self, run: str, dp_rank: int, keep: Callable[[str, RequestRow], None]) -> None:
         # Requests that have been in a step, and have not ended.
         self.begun = 0
+        self.open: dict[str, Followed] = {}
         self.prefilling: dict[str, Followed] = {}
         self.preempted: dict[str, Followed] = {}
         self.ended: list[Followed] = []
@@ -81,14 +83,12 @@ class Requests:
         self._dp_rank = dp_rank
         self._keep = keep
         self._arrivals = Arrivals()
-        self._open: dict[str, Followed] = {}
-        self._queued: dict[str, Followed] = {}
 
     def add(self, request: Any) -> None:
         # A session with streamed input is added again for each part.
-        if request.request_id in self._open:
+        if request.request_id in self.open:
             return
-        if len(self._open) >= _MAX_OPEN:
+        if len(self.open) >= _MAX_OPEN:
             raise RuntimeError("this scheduler ends its requests unseen")
         now_s, now_us = time(), perf_counter_ns() // 1000
         queued_us = self._arrivals.waited_us(request.arrival_time, now_s, now_us)
@@ -96,18 +96,12 @@ class Requests:
             self._run, self._dp_rank, "", round(now_s * 1e6) - queued_us, now_us - queued_us,
             queued_us, 0, request.num_prompt_tokens, 0, "",
         )  # fmt: skip
-        self._open[request.request_id] = self._queued[request.request_id] = Followed(request, row)
-
-    def next_in_queue(self) -> Any:
-        """The request that a first-come queue would take next, or None."""
-        waiting = reversed(self.preempted.values()) if self.preempted else self._queued.values()
-        followed = next(iter(waiting), None)
-        return followed and followed.request
+        self.open[request.request_id] = Followed(request, row)
 
     def admit(self, ids: Iterable[str], tokens: dict[str, int], step: SchedulerStep) -> None:
         """Note the requests that a step takes from the queue. `tokens` is its batch."""
         for request_id in ids:
-            followed = self._open.get(request_id)
+            followed = self.open.get(request_id)
             if followed is None:
                 continue
             request, row = followed.request, followed.row
@@ -116,34 +110,35 @@ class Requests:
             followed.tokens = request.num_output_tokens
             followed.recomputing = self.preempted.pop(request_id, None) is not None
             self.prefilling[request_id] = followed
-            if self._queued.pop(request_id, None):
+            if row.first_step is None:
                 self.begun += 1
                 row.scheduled_us = step.monotonic_us - row.monotonic_us
                 row.first_step, row.cached_tokens = step.step, cached
                 step.prompt_tokens += row.prompt_tokens
                 step.cached_tokens += cached
 
-    def count_prefill(self, tokens: dict[str, int], step: SchedulerStep) -> list[Followed]:
-        """Split a step's tokens into prefill and decode. Returns those whose prefill it ends."""
-        completing = []
+    def take_prefills(self, tokens: dict[str, int]) -> tuple[Lengths, list[Followed]]:
+        """The prefill chunks among a step's tokens, and the requests whose prefill it ends."""
+        chunks, completing = [], []
         for request_id, followed in list(self.prefilling.items()):
-            prefill = min(tokens.get(request_id, 0), followed.prefill_left)
-            step.prefill_tokens += prefill
-            followed.prefill_left -= prefill
-            if followed.prefill_left <= 0:
-                completing.append(self.prefilling.pop(request_id))
-        step.decode_tokens -= step.prefill_tokens
-        return completing
+            if scheduled := tokens.get(request_id):
+                # Any tokens beyond the prefill's end are drafts.
+                length = min(scheduled, followed.prefill_left)
+                chunks.append((length, followed.request.num_computed_tokens - scheduled))
+                followed.prefill_left -= length
+                if followed.prefill_left <= 0:
+                    completing.append(self.prefilling.pop(request_id))
+        return chunks, completing
 
     def newly_preempted(self, running: int) -> set[str]:
         """Find them by their status. vLLM admits no request in a step in which it preempts."""
         if running >= self.begun - len(self.preempted):
             return set()
-        found = (key for key, each in self._open.items() if each.request.status.name == "PREEMPTED")
+        found = (key for key, each in self.open.items() if each.request.status.name == "PREEMPTED")
         return set(found) - set(self.preempted)
 
     def preempt(self, request_id: str, last_step_end_us: int, now_us: int) -> Followed | None:
-        followed = self._open.get(request_id)
+        followed = self.open.get(request_id)
         if followed is not None:
             decoding = (
                 not self.prefilling.pop(request_id, None) and followed.request.num_output_tokens
@@ -177,8 +172,8 @@ class Requests:
     def end(self, request: Any) -> None:
         """Its row waits for `keep_ended`, since the step that ends it has more to add."""
         request_id = request.request_id
-        if followed := self._open.pop(request_id, None):
-            self.begun -= self._queued.pop(request_id, None) is None
+        if followed := self.open.pop(request_id, None):
+            self.begun -= followed.row.first_step is not None
             self.preempted.pop(request_id, None)
             self.prefilling.pop(request_id, None)
             self.ended.append(followed)

@@ -1,6 +1,6 @@
 """A V1 scheduler's steps. They are read from what it returns, so vLLM's statistics may be off.
 
-Nothing here drains vLLM's own counters, and a step of steady decoding costs the same at any size.
+Nothing here drains vLLM's own counters, and steady decoding needs no Python loop over the batch.
 """
 
 import os
@@ -13,21 +13,23 @@ from time import perf_counter_ns, time_ns
 from typing import Any
 
 from vllm_probe.adapters import table
-from vllm_probe.adapters.batch import ENGINE_STEP
+from vllm_probe.adapters.admission import Admission
+from vllm_probe.adapters.batch import ENGINE_BATCH, batch_of, contexts_of
 from vllm_probe.adapters.patches import Patches
 from vllm_probe.adapters.ranks import dp_rank_of
 from vllm_probe.adapters.requests import Followed, Requests, bare_id
 from vllm_probe.agent.agent import Agent, current_agent
 from vllm_probe.agent.engine import EngineExporter
 from vllm_probe.agent.features import Feature
-from vllm_probe.formats.scheduler import Engine, SchedulerStep
+from vllm_probe.formats.scheduler import PAUSED, Engine, SchedulerStep
 from vllm_probe.timing.steps import Call
 
 # More steps than can overlap, with a batch in each pipeline stage.
 _STEPS_KEPT = 32
-# vLLM keeps some blocks free, and a request's last block is part empty.
-_KV_FULL = 0.95
-_READY = ("WAITING", "PREEMPTED")
+# Steps with no tokens come a thousand times a second, and are joined into rows of this length.
+_WAIT_ROW_US = 100_000
+# A shorter wait has no row: a pipeline has such waits between its steps.
+_SHORTEST_WAIT_US = 5_000
 # Before 0.12, vLLM does not list a step's preemptions.
 _UNSAID: Any = object()
 
@@ -62,6 +64,9 @@ def _resumed(cached: Any) -> Collection[str]:
 def watch_scheduler(scheduler: Any, agent: Agent, random_suffix: bool) -> None:
     config, cache = scheduler.scheduler_config, scheduler.kv_cache_config
     groups = len(cache.kv_cache_groups)
+    # One block is never given out. Where vLLM gives no size, take each group to keep every token.
+    kv_tokens = (cache.num_blocks - 1) * scheduler.block_size // groups if groups else None
+    active = getattr(config, "max_num_active_seqs", None)
     engine = Engine(
         run=agent.identity.run,
         host=agent.identity.process.host,
@@ -72,44 +77,51 @@ def watch_scheduler(scheduler: Any, agent: Agent, random_suffix: bool) -> None:
         max_num_batched_tokens=config.max_num_batched_tokens,
         kv_blocks=cache.num_blocks,
         kv_block_tokens=scheduler.block_size,
-        # One block is never given out, and a token takes room in each group of layers.
-        kv_tokens=(cache.num_blocks - 1) * scheduler.block_size // groups if groups else None,
+        kv_tokens=getattr(scheduler.cache_config, "kv_cache_size_tokens", None) or kv_tokens,
+        max_num_active_seqs=active if active and active < config.max_num_seqs else None,
     )
     exporter = agent.start_engine(engine, partial(bare_id, random_suffix=random_suffix))
-    watch, patches = (
-        SchedulerWatch(scheduler, engine, exporter, agent.features.scheduler),
-        Patches(),
-    )
-    with patches.all_or_none():
-        patches.apply(table.SCHEDULE, watch.wrap_schedule, scheduler)
-        patches.apply(table.BUILD_GRAMMAR, watch.wrap_grammar, scheduler)
-        patches.apply(table.HANDLE_OUTPUT, watch.wrap_update, scheduler)
-        patches.apply(table.ADD_REQUEST, watch.wrap_add, scheduler)
-        patches.apply(table.FREE_REQUEST, watch.wrap_free, scheduler)
+    SchedulerWatch(scheduler, exporter, agent.features.scheduler).attach()
 
 
 class SchedulerWatch:
     """Its wrappers run on the engine's thread, and raise only what the scheduler does."""
 
-    def __init__(
-        self, scheduler: Any, engine: Engine, exporter: EngineExporter, feature: Feature
-    ) -> None:
+    def __init__(self, scheduler: Any, exporter: EngineExporter, feature: Feature) -> None:
         self._scheduler = scheduler
-        self._engine = engine
         self._exporter = exporter
         self._feature = feature
-        self._run, self._dp_rank = exporter.engine.run, engine.dp_rank
+        self._run, self._dp_rank = exporter.engine.run, exporter.engine.dp_rank
         self._requests = Requests(self._run, self._dp_rank, exporter.keep_request)
-        # Steps whose output has not come: the row, the batch, and the requests to look at then.
-        self._pending: dict[int, tuple[SchedulerStep, dict[str, int], list[Followed]]] = {}
-        # The batch and the end of the latest steps, newest first.
-        self._recent: deque[tuple[dict[str, int], int]] = deque(maxlen=_STEPS_KEPT)
-        self._last_end_us = 0
-        self._was_running = self._updating = False
-        # A step with no tokens has no row, and can still preempt.
+        self._admission = Admission(scheduler, exporter.engine, self._guarded)
+        # Steps whose output has not come, by their ENGINE_BATCH: the row, each request's tokens,
+        # and the requests to look at then.
+        self._pending: dict[Any, tuple[SchedulerStep, dict[str, int], list[Followed]]] = {}
+        # The tokens and the end of the latest steps, newest first.
+        self._recent: deque[tuple[dict[str, int], int]] = deque([({}, 0)], _STEPS_KEPT)
+        # Since when requests have waited for a step to end; 0 if none do, and in a pause.
+        self._awaited_us = 0
+        # The unfinished row of a time with requests and no tokens, and the end of the last one.
+        self._wait: SchedulerStep | None = None
+        self._wait_end_us = 0
+        # vLLM's PauseState, which is 0 outside a pause.
+        self._pause: Any = 0
+        self._updating = False
+        # Those that no row has yet. A step with no tokens can preempt too.
         self._preemptions = 0
 
-    def wrap_schedule(self, schedule: Call) -> Call:
+    def attach(self) -> None:
+        patches, scheduler = Patches(), self._scheduler
+        with patches.all_or_none():
+            patches.apply(table.SCHEDULE, self._wrap_schedule, scheduler)
+            patches.apply(table.BUILD_GRAMMAR, self._wrap_grammar, scheduler)
+            patches.apply(table.HANDLE_OUTPUT, self._wrap_update, scheduler)
+            patches.apply(table.ADD_REQUEST, self._wrap_add, scheduler)
+            patches.apply(table.FREE_REQUEST, self._wrap_free, scheduler)
+            patches.apply(table.SET_PAUSE, self._wrap_set_pause, scheduler)
+            self._admission.attach(patches)
+
+    def _wrap_schedule(self, schedule: Call) -> Call:
         feature = self._feature
 
         @wraps(schedule)
@@ -125,18 +137,18 @@ class SchedulerWatch:
 
         return timed_schedule
 
-    def wrap_grammar(self, build: Call) -> Call:
+    def _wrap_grammar(self, build: Call) -> Call:
         @wraps(build)
         def timed_grammar(output: Any, *args: Any, **kwargs: Any) -> Any:
             began_ns = perf_counter_ns()
             masks = build(output, *args, **kwargs)
-            if masks is not None and (step := self._pending.get(getattr(output, ENGINE_STEP, -1))):
+            if masks is not None and (step := self._pending.get(getattr(output, ENGINE_BATCH, 0))):
                 step[0].grammar_us = (perf_counter_ns() - began_ns) // 1000
             return masks
 
         return timed_grammar
 
-    def wrap_update(self, update: Call) -> Call:
+    def _wrap_update(self, update: Call) -> Call:
         feature = self._feature
 
         @wraps(update)
@@ -158,22 +170,35 @@ class SchedulerWatch:
 
         return timed_update
 
-    def wrap_add(self, add: Call) -> Call:
+    def _wrap_add(self, add: Call) -> Call:
         @wraps(add)
         def noted_add(request: Any, *args: Any, **kwargs: Any) -> Any:
             # First, as adding a request can also end it.
             self._guarded(self._requests.add, request)
-            return add(request, *args, **kwargs)
+            result = add(request, *args, **kwargs)
+            if self._pause:
+                self._guarded(self._between_steps)
+            return result
 
         return noted_add
 
-    def wrap_free(self, free: Call) -> Call:
+    def _wrap_free(self, free: Call) -> Call:
         @wraps(free)
         def noted_free(request: Any, *args: Any, **kwargs: Any) -> Any:
             self._guarded(self._freed, request)
             return free(request, *args, **kwargs)
 
         return noted_free
+
+    def _wrap_set_pause(self, set_pause: Call) -> Call:
+        @wraps(set_pause)
+        def noted_set_pause(pause_state: Any, *args: Any, **kwargs: Any) -> Any:
+            result = set_pause(pause_state, *args, **kwargs)
+            self._pause = pause_state
+            self._guarded(self._between_steps)
+            return result
+
+        return noted_set_pause
 
     def _guarded(self, call: Call, *args: Any) -> None:
         if self._feature.on:
@@ -186,44 +211,72 @@ class SchedulerWatch:
         """Let go of the requests, and of the mark that would make this engine read as stuck."""
         self._requests = Requests(self._run, self._dp_rank, self._exporter.keep_request)
         self._pending.clear()
-        self._exporter.await_step(0)
+        self._admission.clear()
+        self._exporter.in_wait = False
+        self._await_step(0)
         self._feature.fail(error)
+
+    def _await_step(self, since_us: int) -> None:
+        self._awaited_us = since_us
+        self._exporter.await_step(since_us)
 
     def _scheduled(self, output: Any, began_us: int) -> None:
         schedule_us = perf_counter_ns() // 1000 - began_us
+        running, waiting = self._scheduler.get_request_counts()
+        total, admission = output.total_num_scheduled_tokens, self._admission
         preempted = getattr(output, "preempted_req_ids", _UNSAID)
         if preempted is _UNSAID:
-            preempted = self._requests.newly_preempted(self._scheduler.get_request_counts()[0])
-        if preempted:
+            preempted = self._requests.newly_preempted(running)
+        # vLLM does not look at its queue in a step in which it runs out of cache, nor does it run
+        # out in a pause. Preemptions that are listed then come from a reset of the cache.
+        if preempted and not (admission.looked_at or self._is_halted(running)):
             self._preempt(preempted, began_us)
-        total = output.total_num_scheduled_tokens
-        if not total:
-            return
-        scheduler, exporter, requests = self._scheduler, self._exporter, self._requests
+            limit: str | None = "kv_cache"
+        elif waiting:
+            limit = "other" if self._pause else admission.limit(running, waiting, total)
+        else:
+            limit = None
+        if total:
+            self._begin_step(output, began_us, schedule_us, running, waiting).limit = limit
+        elif not self._pending:
+            self._note_wait(began_us, PAUSED if self._is_halted(running) else limit)
+        if admission.looked_at:
+            admission.clear()
+
+    def _begin_step(
+        self, output: Any, began_us: int, schedule_us: int, running: int, waiting: int
+    ) -> SchedulerStep:
+        if self._wait:
+            self._end_wait(self._wait, began_us)
+        exporter, requests = self._exporter, self._requests
         tokens, number = output.num_scheduled_tokens, exporter.next_step
         exporter.next_step = number + 1
-        # A plain integer: a worker that has no probe must be able to unpickle it.
-        setattr(output, ENGINE_STEP, number)
-        running, waiting = scheduler.get_request_counts()
-        kv_usage = int(scheduler.kv_cache_manager.usage * 10_000 + 0.5) / 10_000
         step = SchedulerStep(
             self._run, self._dp_rank, number, time_ns() // 1000 - schedule_us, began_us, 0, 0,
-            schedule_us, 0, running, waiting, kv_usage, len(tokens), 0, total, 0, 0,
+            schedule_us, 0, running, waiting, self._kv_usage(), len(tokens), 0, 0, 0, 0,
         )  # fmt: skip
-        new = output.scheduled_new_reqs
-        resumed = _resumed(output.scheduled_cached_reqs) if requests.preempted else ()
-        if new or resumed:
-            requests.admit([*(request.req_id for request in new), *resumed], tokens, step)
-        expected = requests.count_prefill(tokens, step) if requests.prefilling else []
+        if output.scheduled_new_reqs or requests.preempted or self._admission.looked_at:
+            new = [request.req_id for request in output.scheduled_new_reqs]
+            requests.admit([*new, *_resumed(output.scheduled_cached_reqs)], tokens, step)
+        prefills, expected = requests.take_prefills(tokens) if requests.prefilling else ([], [])
+        batch = batch_of(output.total_num_scheduled_tokens, contexts_of(output), prefills, number)
+        step.decode_tokens, step.decode_context = batch.decode_tokens, batch.decode_context
+        if prefills:
+            step.prefills, step.prefill_tokens = len(prefills), batch.prefill_tokens
+            step.prefill_context = sum(context for _, context in prefills)
+            step.prefill_attention = batch.prefill_attention
         if self._preemptions:
             step.preemptions, self._preemptions = self._preemptions, 0
-        if waiting:
-            step.limit = self._limit(step, total)
-        if not (self._was_running or self._pending):
-            exporter.await_step(began_us)
+        if not self._awaited_us:
+            self._await_step(began_us)
         elif len(self._pending) >= _STEPS_KEPT:
             raise RuntimeError("this engine's outputs do not come with the batch that made them")
-        self._pending[number] = step, tokens, expected
+        setattr(output, ENGINE_BATCH, told := tuple(batch))
+        self._pending[told] = step, tokens, expected
+        return step
+
+    def _kv_usage(self) -> float:
+        return int(self._scheduler.kv_cache_manager.usage * 10_000 + 0.5) / 10_000
 
     def _preempt(self, ids: set[str], now_us: int) -> None:
         self._preemptions += len(ids)
@@ -233,43 +286,33 @@ class SchedulerWatch:
                 if followed and request_id in tokens:
                     expected.append(followed)
 
-    def _limit(self, step: SchedulerStep, total: int) -> str:
-        """Work out what kept the next request out. vLLM does not say."""
-        engine = self._engine
-        if step.preemptions:
-            return "kv_cache"
-        if step.running >= engine.max_num_seqs:
-            return "max_num_seqs"
-        request = self._requests.next_in_queue()
-        if request is None or request.status.name not in _READY:
-            return "other"
-        if engine.kv_tokens and step.kv_usage + request.num_tokens / engine.kv_tokens >= _KV_FULL:
-            return "kv_cache"
-        # A chunk may be cut a little short of the budget, to end with a block.
-        chunked = self._scheduler.scheduler_config.enable_chunked_prefill
-        needed = engine.kv_block_tokens if chunked else request.num_tokens
-        room = self._scheduler.max_num_scheduled_tokens - total
-        return "token_budget" if room < min(needed, request.num_tokens) else "other"
-
     def _count_drafts(self, output: Any, model_output: Any, *_: Any) -> None:
-        """Before the update, which cuts off the tokens after a request's last."""
-        if pending := self._pending.get(getattr(output, ENGINE_STEP, -1)):
-            lengths = list(map(len, model_output.sampled_token_ids))
-            pending[0].drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
-            # Each request that was sampled has one token that was no draft.
-            pending[0].accepted_drafts = sum(lengths) - len(lengths) + lengths.count(0)
+        """As vLLM's statistics do. Before the update, which cuts off tokens after a request's last.
+
+        A slot need not hold a draft, and a step can have a request that has since ended.
+        """
+        if pending := self._pending.get(getattr(output, ENGINE_BATCH, 0)):
+            slots, open_ids = output.scheduled_spec_decode_tokens, self._requests.open
+            made = getattr(model_output, "num_drafted_tokens_per_req", None)
+            unused = getattr(output, "num_invalid_spec_tokens", None) or {}
+            ids, drafts, accepted = model_output.req_ids, 0, 0
+            for index, count in enumerate(map(len, model_output.sampled_token_ids)):
+                if count and (key := ids[index]) in slots and key in open_ids:
+                    drafts += made[index] if made else len(slots[key]) - unused.get(key, 0)
+                    # One of its tokens was no draft.
+                    accepted += count - 1
+            pending[0].drafts, pending[0].accepted_drafts = drafts, accepted
 
     def _updated(self, output: Any, outputs: dict[int, Any], began_us: int) -> None:
         now_us, requests = perf_counter_ns() // 1000, self._requests
-        pending = self._pending.pop(getattr(output, ENGINE_STEP, -1), None)
+        pending = self._pending.pop(getattr(output, ENGINE_BATCH, 0), None)
         if pending is None:
-            self._keep_ended(now_us)
+            if requests.ended:
+                self._between_steps()
             return
         step, tokens, expected = pending
         step.update_us, step.elapsed_us = now_us - began_us, now_us - step.monotonic_us
-        last_end_us = self._last_end_us
-        overlaps = self._was_running or last_end_us > step.monotonic_us
-        step.interval_us = now_us - last_end_us if overlaps else step.elapsed_us
+        step.interval_us = now_us - max(self._awaited_us, self._wait_end_us)
         for of_client in outputs.values():
             step.streams += len(of_client.outputs)
         if expected:
@@ -284,25 +327,69 @@ class SchedulerWatch:
         else:
             step.streams = 0
         self._recent.appendleft((tokens, now_us))
-        self._last_end_us, self._was_running = now_us, requests.begun > 0
-        self._exporter.keep_step(step, now_us if self._was_running or self._pending else 0)
+        self._awaited_us = now_us if requests.begun or self._pending else 0
+        self._exporter.keep_step(step, self._awaited_us)
+        if self._pause:
+            self._between_steps()
 
     def _last_end(self, request_id: str) -> int:
         """The end of the latest step that had this request, or else of the latest step."""
         for tokens, end_us in self._recent:
             if request_id in tokens:
                 return end_us
-        return self._last_end_us
+        return self._recent[0][1]
 
     def _freed(self, request: Any) -> None:
         self._requests.end(request)
         if not self._updating:
-            self._keep_ended(perf_counter_ns() // 1000)
+            self._between_steps()
 
-    def _keep_ended(self, now_us: int) -> None:
-        """Save the requests that ended outside a step, as an aborted one does."""
-        if self._requests.ended:
-            self._requests.keep_ended(now_us)
-            self._was_running = self._was_running and self._requests.begun > 0
-            if not (self._was_running or self._pending):
-                self._exporter.await_step(0)
+    def _is_halted(self, running: int) -> bool:
+        """The other kind of pause lets the running requests end."""
+        return bool(self._pause) and (not running or self._pause.name == "PAUSED_ALL")
+
+    def _between_steps(self) -> None:
+        """Note an abort, a pause, or an arrival in a pause: no step need follow any of them."""
+        now_us = perf_counter_ns() // 1000
+        self._requests.keep_ended(now_us)
+        if self._pending:
+            return
+        halted = self._is_halted(self._scheduler.get_request_counts()[0])
+        if halted:
+            self._note_wait(now_us, PAUSED)
+        elif self._wait:
+            self._note_wait(now_us, self._wait.limit)
+        if halted or not self._requests.begun:
+            self._await_step(0)
+
+    def _note_wait(self, now_us: int, limit: str | None) -> None:
+        """Begin, extend or end the row of a time in which no step has tokens."""
+        running, waiting = self._scheduler.get_request_counts()
+        if (wait := self._wait) and (
+            now_us - wait.monotonic_us >= _WAIT_ROW_US
+            or (wait.limit == PAUSED) != (limit == PAUSED)
+            or not (running or waiting)
+        ):
+            self._end_wait(wait, now_us)
+        if running or waiting:
+            began_us = max(self._awaited_us, self._wait_end_us) if self._awaited_us else now_us
+            wait = self._wait = self._wait or SchedulerStep(
+                self._run, self._dp_rank, 0, time_ns() // 1000 - (now_us - began_us), began_us,
+                0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, decode_context=0,
+            )  # fmt: skip
+            wait.running, wait.waiting, wait.limit = running, waiting, limit
+            wait.kv_usage, self._exporter.in_wait = self._kv_usage(), True
+
+    def _end_wait(self, wait: SchedulerStep, now_us: int) -> None:
+        exporter, length_us = self._exporter, now_us - wait.monotonic_us
+        self._wait, exporter.in_wait = None, False
+        if length_us < _SHORTEST_WAIT_US:
+            return
+        wait.step, wait.elapsed_us, wait.interval_us = exporter.next_step, length_us, length_us
+        wait.preemptions, self._preemptions, self._wait_end_us = self._preemptions, 0, now_us
+        exporter.next_step += 1
+        exporter.keep_wait(wait)
+        if wait.limit == PAUSED:
+            # This keeps the pause out of the next time between tokens.
+            moved = [(tokens, end_us + length_us) for tokens, end_us in self._recent]
+            self._recent = deque(moved, _STEPS_KEPT)

@@ -106,6 +106,7 @@ _MODEL = "some steps have no model.forward"
 _NO_BATCH = "records have no phase or token counts"
 _NO_LAYERS = "no layer is timed"
 _NO_REQUESTS = "requests, the queue and the KV cache are not recorded"
+_NO_LIMIT = "some waits in the queue are not put down to their limit"
 _NO_METRICS = "there are no metrics"
 _SLOW_SCRAPE = "a scrape takes longer"
 _NO_GRAPHS = "BI100_PROFILE_GRAPHS does nothing"
@@ -253,9 +254,44 @@ _add_fields(
     _NO_REQUESTS,
     _SCHEDULER,
     "get_request_counts block_size kv_cache_config kv_cache_manager max_num_scheduled_tokens "
-    "parallel_config scheduler_config",
+    "cache_config parallel_config scheduler_config",
 )
-_add_fields(_REQUESTS, _NO_REQUESTS, "vllm.v1.core.kv_cache_manager:KVCacheManager", "usage")
+_CACHE = "vllm.v1.core.kv_cache_manager:KVCacheManager"
+_add_fields(_REQUESTS, _NO_REQUESTS, _CACHE, "usage")
+PEEK_AT_QUEUE = _add(
+    _REQUESTS, _NO_LIMIT, "vllm.v1.core.sched.request_queue:RequestQueue.peek_request"
+)
+ALLOCATE_SLOTS = _add(_REQUESTS, _NO_LIMIT, f"{_CACHE}.allocate_slots", optional=True)
+CHECK_FIT = _add(
+    _REQUESTS, _NO_LIMIT, f"{_CACHE}.can_fit_full_sequence", releases=Releases("0.19.1", "0.20")
+)
+_add_fields(_REQUESTS, _NO_LIMIT, _SCHEDULER, "num_waiting_for_streaming_input", Releases("0.19.1"))
+_add_fields(
+    _REQUESTS, _NO_LIMIT, "vllm.config:SchedulerConfig", "max_num_active_seqs", Releases("0.32")
+)
+_add_fields(
+    _REQUESTS,
+    "a hybrid model's KV cache reads too small",
+    "vllm.config:CacheConfig",
+    "kv_cache_size_tokens",
+    Releases("0.32"),
+)
+SET_PAUSE = _add(
+    _REQUESTS,
+    "a pause reads as a stuck engine",
+    f"{_SCHEDULER}.set_pause_state",
+    releases=Releases("0.19.1"),
+)
+_RUNNER_OUTPUT = "vllm.v1.outputs:ModelRunnerOutput"
+_add_fields(_REQUESTS, _NO_REQUESTS, _RUNNER_OUTPUT, "req_ids sampled_token_ids")
+_add(
+    _REQUESTS,
+    "unused draft slots count as drafts",
+    f"{_RUNNER_OUTPUT}.num_drafted_tokens_per_req",
+    f"{_OUTPUT}:SchedulerOutput.num_invalid_spec_tokens",
+    releases=Releases("0.19.1"),
+    is_field=True,
+)
 _add_fields(
     _REQUESTS,
     _NO_REQUESTS,

@@ -26,9 +26,13 @@ def _describe(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Batch | None
     # A prompt starts from nothing, unless chunked prefill or the prefix cache is on; and then
     # only the driver knows how far it has come.
     queries = getattr(model_input, "query_lens", None) or lengths
-    begun = [length - query for length, query in zip(lengths[:prefills], queries, strict=False)]
+    chunks = [(new, length - new) for length, new in zip(lengths[:prefills], queries, strict=False)]
+    contexts = decoding + [context for _, context in chunks]
     decodes = len(decoding) if lengths else attention.num_decode_tokens
-    return batch_of(prefill_tokens, decodes, prefills + decodes, max([0, *decoding, *begun]))
+    if lengths and sum(queries[:prefills]) == prefill_tokens:
+        return batch_of(prefill_tokens + decodes, contexts, chunks)
+    phase = "mixed" if prefill_tokens and decodes else "prefill" if prefill_tokens else "decode"
+    return Batch(phase, prefills + decodes, prefill_tokens, decodes, max(contexts, default=0))
 
 
 def _wrap_steps(worker: Any, recorder: Recorder, patches: Patches) -> None:

@@ -53,6 +53,8 @@ class EngineExporter:
         self._workers = workers
         self.engine = engine
         self.next_step = 0
+        # Requests are present and no step has tokens, as in a jam or a pause. That is not idleness.
+        self.in_wait = False
         self.thread: int | None = None
         self._bare_id = bare_id
         self._key = bytes.fromhex(engine.id_key)
@@ -95,6 +97,11 @@ class EngineExporter:
             self._dropped[layout.SCHEDULER] += 1
         self._levels[_AWAITED] = next_awaited_us
 
+    def keep_wait(self, wait: SchedulerStep) -> None:
+        """A row with no tokens, which does not show that the engine is making progress."""
+        self.keep_step(wait, self._levels[_AWAITED])
+        self._note_work()
+
     def keep_request(self, engine_id: str, row: RequestRow) -> None:
         if len(self._requests) < _MAX_QUEUED:
             self._requests.append((engine_id, row))
@@ -121,7 +128,7 @@ class EngineExporter:
     def export(self) -> None:
         metrics = self._features.metrics
         cpu_wait_ppm = max((w.segment.levels[Level.CPU_WAIT_PPM] for w in self._workers), default=0)
-        if self._blind_spots and self._steps:
+        if self._blind_spots and self._steps and self._steps[-1].requests:
             check, self._blind_spots = partial(self._check_workers_record, self._blind_spots), None
             self._features.attendance.run(check)
         for steps in _take(self._steps):
@@ -133,7 +140,7 @@ class EngineExporter:
                 row.id = hash_id(self._bare_id(engine_id), self._key)
             ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
             self._folder.append(layout.REQUESTS, msgspec.json.Encoder().encode_lines(rows), ends)
-        if not self._levels[_AWAITED]:
+        if not (self._levels[_AWAITED] or self.in_wait):
             metrics.run(self._metrics.go_idle)
         for series, dropped in self._dropped.items():
             self._dropped[series] -= dropped

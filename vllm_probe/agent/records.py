@@ -112,7 +112,7 @@ class RowReader:
             (
                 step, unix_ns, entered_ns, timing, phase,
                 requests, prefill_tokens, decode_tokens, context_len, engine_step,
-                graph, padded_tokens,
+                decode_context, prefill_attention, graph, padded_tokens,
                 start, executed, model_start, model_end, sample_start, sampled,
             ) = row  # fmt: skip
             tape = tapes.get(position)
@@ -138,6 +138,9 @@ class RowReader:
                 )  # fmt: skip
                 if engine_step >= 0:
                     facts.engine_step = engine_step
+                if decode_context >= 0:
+                    facts.decode_context = decode_context
+                    facts.prefill_attention = prefill_attention if prefill_tokens else None
                 while passes and passes[-1].end_ns <= start:
                     passes.pop()
                 if passes and passes[-1].start_ns < end_ns:

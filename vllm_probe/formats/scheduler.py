@@ -11,12 +11,18 @@ from vllm_probe.formats.base import Saved
 from vllm_probe.formats.record import Count, Sum
 
 # What kept waiting requests out of a step. `other` is a wait for a grammar, a LoRA slot, a remote
-# KV cache or the encoder, or a paused scheduler.
+# KV cache or the encoder, or for the running requests to end before a pause.
 QUEUE_LIMITS = ("max_num_seqs", "kv_cache", "token_budget", "other")
+# The `limit` of a time in which the scheduler was told to run nothing.
+PAUSED = "paused"
 
 
 class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
-    """A key that is left out has its default."""
+    """A key that is left out has its default.
+
+    A row whose `requests` is 0 covers a time in which requests were present and none was computed.
+    It has no record, and its `schedule_us` and `update_us` are not measured.
+    """
 
     run: str
     dp_rank: Count
@@ -26,7 +32,7 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     monotonic_us: int
     # From then until its tokens were handed on. Steps overlap under async scheduling and PP.
     elapsed_us: Count
-    # The part of the engine's time that ends with this step. It begins at the previous step's end
+    # The part of the engine's time that ends with this step. It begins at the previous row's end
     # if requests were running then, and otherwise at this step's start. These never overlap.
     interval_us: Count
     # The scheduler's own time: choosing the batch, and handling its output.
@@ -41,15 +47,16 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     prefill_tokens: Count
     decode_tokens: Count
     # How many requests got a further token, and how long that was after their previous one.
-    # First tokens are not among them, nor the first after a preemption.
+    # First tokens are not among them, nor the first after a preemption. A pause is left out.
     streams: Count
     token_gap_us: Count
     # The same time for each request that got its first token after a preemption.
     resumed_gaps_us: tuple[Count, ...] = ()
     # The time since its arrival, for each request that got its first token.
     first_tokens_us: tuple[Count, ...] = ()
-    # One of QUEUE_LIMITS, if any request was waiting.
+    # One of QUEUE_LIMITS, if any request was waiting; or PAUSED.
     limit: str | None = None
+    # For lack of KV cache. Those that a reset of the cache causes are not counted.
     preemptions: Count = 0
     # The prompt tokens of the requests that began in this step, and those found in a cache.
     prompt_tokens: Count = 0
@@ -84,3 +91,5 @@ class Engine(Saved):
     kv_block_tokens: int
     # About how many tokens of context the KV cache holds. None for a model that has no cache.
     kv_tokens: int | None = None
+    # Where --max-num-active-seqs admits fewer than `max_num_seqs`, and so is what that limit means.
+    max_num_active_seqs: int | None = None

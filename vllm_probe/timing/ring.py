@@ -1,7 +1,7 @@
 """A fixed row of integers for each forward, in memory that other processes can read.
 
 The serving thread fills the row at `HEAD` and moves `HEAD` on. The exporter reads the rows from
-`TAIL` up to it, and moves `TAIL` on. A row is so both the queue between them and the marker of a
+`TAIL` up to it, and moves `TAIL` on. So a row is both the queue between them and the marker of a
 forward in flight, which stays true while this process keeps the GIL, and after it has died.
 """
 
@@ -20,8 +20,10 @@ class Batch(NamedTuple):
     prefill_tokens: int = 0
     decode_tokens: int = 0
     context_len: int = 0
-    # The scheduler's number for it, or -1.
+    # The scheduler's number for it. This and the next are -1 where they are not known.
     engine_step: int = -1
+    decode_context: int = -1
+    prefill_attention: int = 0
 
 
 class Row(NamedTuple):
@@ -39,6 +41,8 @@ class Row(NamedTuple):
     decode_tokens: int
     context_len: int
     engine_step: int
+    decode_context: int
+    prefill_attention: int
     # An index into GRAPH_MODES.
     graph: int
     padded_tokens: int

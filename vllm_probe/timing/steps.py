@@ -123,7 +123,7 @@ class Steps:
 
     def begin(self, batch: Batch, entered_ns: int) -> None:
         """Start a row. Raises struct.error, and uses no step, if a count is not an integer."""
-        phase, requests, prefill_tokens, decode_tokens, context_len, engine_step = batch
+        phase = batch.phase
         # Every rank sees the same phases in the same order, so all pick the same forwards.
         seen, every = self._seen[phase] + 1, self.detail_every
         timed = self.timing
@@ -138,11 +138,7 @@ class Steps:
             entered_ns,
             DETAIL if detail else PLAIN if timed else UNTIMED,
             _PHASE_NUMBERS[phase],
-            requests,
-            prefill_tokens,
-            decode_tokens,
-            context_len,
-            engine_step,
+            *batch[1:],
         )
         self._seen[phase] = seen
         self.next_step += 1

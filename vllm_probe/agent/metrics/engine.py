@@ -36,7 +36,7 @@ class EngineMetrics:
             accepted += step.accepted_drafts
             if step.first_tokens_us:
                 first_tokens_s += [waited_us / 1e6 for waited_us in step.first_tokens_us]
-            if step.limit:
+            if step.limit in queued_us:
                 queued_us[step.limit] += step.interval_us * step.waiting
             if step.preemptions or step.resumed_gaps_us:
                 preemptions += step.preemptions
