@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.cli import console, reading
 from vllm_probe.formats import layout
 
@@ -45,7 +46,6 @@ def doctor(as_json: console.AsJson = False) -> None:
 
 def _latest_launch(directory: Path) -> list[str]:
     """How much is unattributed depends on the model, so only a real run can tell."""
-    from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.recording import load
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.summary import summarize

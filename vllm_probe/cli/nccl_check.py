@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.cli import console
 
 if TYPE_CHECKING:
@@ -39,7 +40,6 @@ def nccl_check(
     as_json: console.AsJson = False,
 ) -> None:
     """Measure the all-reduce between GPUs and grade it. MAJOR exits with 1."""
-    from vllm_probe.analysis.read.errors import InputError
 
     with console.input_errors():
         if saved is not None and devices is not None:
@@ -59,7 +59,6 @@ def nccl_check(
 def _imported(path: str, gpu: str | None, link: str | None) -> "Check":
     from vllm_probe.analysis.read.archives import unpack
     from vllm_probe.analysis.read.blocks import Damage
-    from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.lines import Log
     from vllm_probe.analysis.read.paths import resolve
     from vllm_probe.nccl.imported import grade_output, parse
@@ -86,7 +85,6 @@ def _imported(path: str, gpu: str | None, link: str | None) -> "Check":
 
 
 def _measured(devices: str | None, deadline_s: float) -> "Check":
-    from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.nccl import grade, standalone
 
     try:

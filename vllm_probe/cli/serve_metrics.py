@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.cli import console
 from vllm_probe.formats import layout
 
@@ -30,7 +31,6 @@ def serve_metrics(
 
     from vllm_probe.adapters.patches import PATCHES
     from vllm_probe.adapters.scrape import export_metrics
-    from vllm_probe.analysis.read.errors import InputError
 
     registry = CollectorRegistry()
     registry.register(

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.cli import console, reading
 
 
@@ -20,11 +21,11 @@ def stalls(
         list[str] | None,
         typer.Option(
             metavar="WHERE=N",
-            help="Allow N holds whose name or place contains WHERE. With any, others exit with 1.",
+            help="Allow N stalls whose name or place contains WHERE. With any, others exit with 1.",
         ),
     ] = None,
     threshold: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Leave out shorter holds.")
+        float, typer.Option(metavar="SECONDS", help="Leave out shorter stalls.")
     ] = 0.1,
     pods: Annotated[
         str | None, typer.Option(metavar="SELECTOR", help="Read these pods' logs with kubectl.")
@@ -36,8 +37,7 @@ def stalls(
     as_json: console.AsJson = False,
     until: reading.Until = None,
 ) -> None:
-    """Show what held the event loop, GC pauses and slow forwards, grouped by place."""
-    from vllm_probe.analysis.read.errors import InputError
+    """Show what blocked the event loop, GC pauses and slow forwards, grouped by place."""
     from vllm_probe.analysis.read.paths import resolve
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.render.stalls import show

@@ -4,6 +4,11 @@
 STDIN = "-"
 
 
+def name_of(path: object) -> str:
+    """What a message calls a PATH."""
+    return "standard input" if str(path) == STDIN else str(path)
+
+
 class InputError(Exception):
     """Input that cannot be used. The message names the cause and, if there is one, the cure."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vllm_probe.analysis.read.archives import unpack
 from vllm_probe.analysis.read.blocks import first_bytes
-from vllm_probe.analysis.read.errors import STDIN, InputError
+from vllm_probe.analysis.read.errors import STDIN, InputError, name_of
 from vllm_probe.analysis.read.paths import holds_launch, server_directories
 from vllm_probe.analysis.read.trace_events import Event, read_events
 from vllm_probe.formats.capture import TraceFacts
@@ -92,7 +92,7 @@ def _traces_at(path: Path) -> list[Path]:
 
 
 def read_trace(path: Path) -> Trace:
-    name = "standard input" if str(path) == STDIN else str(path)
+    name = name_of(path)
     contents = read_events(path, name, _CATEGORIES)
     by_category = contents.events
     events = [event for category in _ON_DEVICE for event in by_category.pop(category, ())]

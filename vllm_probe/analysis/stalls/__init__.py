@@ -18,10 +18,9 @@ from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.analysis.read.stuck import find_stuck
 from vllm_probe.analysis.stalls.causes import each_suspension_once, rename_by_cause, suspensions
 from vllm_probe.analysis.stalls.gate import judge
-from vllm_probe.analysis.stalls.log import HoldReader
-from vllm_probe.analysis.stalls.places import Hold, Place, group
+from vllm_probe.analysis.stalls.log import StallReader
+from vllm_probe.analysis.stalls.places import Found, Place, group
 from vllm_probe.formats import layout
-from vllm_probe.formats.stall import Stall
 
 
 @dataclass(frozen=True)
@@ -51,18 +50,18 @@ def find_stalls(
     selection: Selection,
 ) -> Stalls:
     """`selection` is for the inputs. kubectl has applied it to the pods' logs."""
-    reader = HoldReader(threshold_s)
+    reader = StallReader(threshold_s)
     files = chain(inputs.series(layout.STALLS), inputs.files)
-    holds: Iterable[Hold] = (hold for file in files for hold in reader.read(file))
+    stalls: Iterable[Found] = (stall for file in files for stall in reader.read(file))
     if inputs.folders:
-        suspended = (hold for hold in suspensions(inputs) if hold.seconds >= threshold_s)
-        holds = chain(holds, suspended)
+        suspended = (stall for stall in suspensions(inputs) if stall.seconds >= threshold_s)
+        stalls = chain(stalls, suspended)
     period = ALL_TIME
     if selection.has_times:
-        holds, period = _selected(list(holds), inputs, selection)
+        stalls, period = _selected(list(stalls), inputs, selection)
     if inputs.folders:
-        holds = each_suspension_once(_with_causes(list(holds), inputs))
-    places = group(chain(holds, (hold for file in pod_logs for hold in reader.read(file))))
+        stalls = each_suspension_once(_with_causes(list(stalls), inputs))
+    places = group(chain(stalls, (stall for file in pod_logs for stall in reader.read(file))))
     if allowlist:
         judge(places, allowlist)
     notes = inputs.notes + reader.damage.notes()
@@ -70,7 +69,7 @@ def find_stalls(
         notes.append(f"Lines that were torn or invalid, skipped: {reader.skipped:,}.")
     if not places and not inputs.folders:
         notes.append(
-            f"Read {reader.lines:,} lines. asyncio logs holds only in debug mode "
+            f"Read {reader.lines:,} lines. asyncio logs stalls only in debug mode "
             "(PYTHONASYNCIODEBUG=1), and the probe saves its own in the launch folder."
         )
     missing = _missing(inputs, period) if inputs.folders else []
@@ -80,7 +79,7 @@ def find_stalls(
 
 
 def _missing(inputs: Inputs, period: Period) -> list[str]:
-    """A stall is saved when it ends, so a death or a standstill may hide the worst one."""
+    """A stall is saved when it ends, so a server that died or is stuck may hide the worst one."""
     found = [failure.text for failure in find_failures(Inputs(inputs.folders), period)]
     if (stuck := find_stuck(inputs.folders)) and stuck.time_unix_us <= period.last_us:
         found.append(stuck.describe())
@@ -88,34 +87,28 @@ def _missing(inputs: Inputs, period: Period) -> list[str]:
     return found + describe_losses(find_losses(inputs.folders, period))
 
 
-def _period(stall: Stall) -> Period:
-    return Period(stall.time_unix_us, stall.time_unix_us + round(1e6 * stall.seconds))
-
-
-def _selected(holds: list[Hold], inputs: Inputs, selection: Selection) -> tuple[list[Hold], Period]:
-    periods = [_period(hold.stall) for hold in holds if hold.stall]
-    if len(periods) < len(holds):
+def _selected(
+    stalls: list[Found], inputs: Inputs, selection: Selection
+) -> tuple[list[Found], Period]:
+    periods = [stall.period for stall in stalls if stall.period]
+    if len(periods) < len(stalls):
         raise InputError(
-            "A log's holds have no date, so --since and --until cannot apply. Give the launch "
+            "A log's stalls have no date, so --since and --until cannot apply. Give the launch "
             "folder, or cut the log."
         )
     known = [*periods, *filter(None, [Spans(inputs).held(layout.RECORDS)])]
     if not known:
         return [], ALL_TIME
-    held = Period(min(p.first_us for p in known), max(p.last_us for p in known))
-    window = selection.window(held, held.last_us, inputs.notes)
-    return [
-        hold
-        for hold, (first_us, last_us) in zip(holds, periods, strict=True)
-        if window.overlaps(first_us, first_us, last_us - first_us)
-    ], window.period
+    whole = Period(min(p.first_us for p in known), max(p.last_us for p in known))
+    period = selection.window(whole, whole.last_us, inputs.notes).period
+    return [stall for stall in stalls if stall.period and period.overlaps(*stall.period)], period
 
 
-def _with_causes(holds: list[Hold], inputs: Inputs) -> list[Hold]:
+def _with_causes(stalls: list[Found], inputs: Inputs) -> list[Found]:
     """Only the records around slow forwards are read."""
-    slow = [_period(h.stall) for h in holds if h.stall and h.kind == "slow_forward"]
+    slow = [stall.period for stall in stalls if stall.period and stall.forward]
     if not slow:
-        return holds
+        return stalls
     near = Spans(Inputs(inputs.folders)).keeping(lambda span: any(map(span.overlaps, slow)))
     with open_database() as database:
-        return rename_by_cause(holds, load(database, near, may_be_empty=True))
+        return rename_by_cause(stalls, load(database, near, may_be_empty=True))

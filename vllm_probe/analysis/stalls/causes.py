@@ -4,23 +4,22 @@ During a long prefill, or a wait for a CPU, the stack is wherever the model happ
 process that is suspended between two forwards has no slow forward at all.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 
 import msgspec
 
 from vllm_probe.analysis.read.blocks import Damage
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Recording
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.read.step_times import make_step_times
-from vllm_probe.analysis.stalls.places import Hold
+from vllm_probe.analysis.stalls.places import Found
 from vllm_probe.formats import layout
-from vllm_probe.formats.base import Process
 from vllm_probe.formats.host import HostSample
-from vllm_probe.formats.stall import Stall
 from vllm_probe.wording import counted, describe_prefill, time_of_day
 
 # The name and the place that stand for each cause.
@@ -37,66 +36,58 @@ WHERE cause IN $causes AND (run, dp_rank, forward_step) IN (
 """
 
 
-def rename_by_cause(holds: list[Hold], recording: Recording) -> list[Hold]:
+class _Step(msgspec.Struct):
+    run: str
+    dp_rank: int
+    forward_step: int | None
+    cause: str
+    held_tokens: int | None
+    streams: int | None
+
+
+def rename_by_cause(stalls: list[Found], recording: Recording) -> list[Found]:
     make_step_times(recording)
-    steps = {
-        (row["run"], row["dp_rank"], row["forward_step"]): row
-        for row in recording.database.rows(_CAUSES, causes=list(_NAMES))
-    }
-    return [_renamed(hold, steps) for hold in holds]
+    steps = recording.database.read(_Step, _CAUSES, causes=list(_NAMES))
+    by_forward = {(step.run, step.dp_rank, step.forward_step): step for step in steps}
+    return [_renamed(stall, stall.forward and by_forward.get(stall.forward)) for stall in stalls]
 
 
-def suspensions(inputs: Inputs) -> Iterator[Hold]:
+def suspensions(inputs: Inputs) -> Iterator[Found]:
     """Those that the workers' and the engines' host rows show."""
     blocks = (b for path in inputs.series(layout.HOST) for b in read_saved_blocks(path, Damage()))
     for block in (block for block in blocks if _SUSPENDED in block):
         for line in (line for line in block.splitlines() if _SUSPENDED in line):
             with suppress(msgspec.DecodeError, ValueError):
                 row = msgspec.json.decode(line, type=HostSample)
-                name, place = _NAMES["suspended"]
-                process = Process.model_validate(
-                    {"role": row.role, "host": row.host, "pid": row.pid}
-                )
-                yield Hold.of(
-                    Stall(
-                        kind="slow_forward",
-                        run=row.run,
-                        process=process,
-                        time_unix_us=row.time_unix_us,
-                        seconds=row.suspended_us / 1e6,
-                        coroutine=name,
-                        where=place,
-                    )
-                )._replace(kind="suspended")
+                seconds = Decimal(row.suspended_us) / 10**6
+                period = Period(row.time_unix_us, row.time_unix_us + row.suspended_us)
+                yield Found("suspended", *_NAMES["suspended"], seconds, run=row.run, period=period)
 
 
-def each_suspension_once(holds: list[Hold]) -> list[Hold]:
+def each_suspension_once(stalls: list[Found]) -> list[Found]:
     """Leave out a host row's suspension if a slow forward or another process shows it too."""
-    kept: list[Hold] = []
-    known: list[Stall] = []
-    for hold in sorted(holds, key=lambda hold: hold.kind == "suspended"):
-        if (own := hold.stall) and (hold.coroutine, hold.where) == _NAMES["suspended"]:
+    kept: list[Found] = []
+    starts_us: defaultdict[str | None, list[int]] = defaultdict(list)
+    for stall in sorted(stalls, key=lambda stall: stall.kind == "suspended"):
+        if stall.period and (stall.coroutine, stall.where) == _NAMES["suspended"]:
+            first_us, last_us = stall.period
             # A host row begins up to a second before its suspension does.
-            apart_us = (abs(o.time_unix_us - own.time_unix_us) for o in known if o.run == own.run)
-            if hold.kind == "suspended" and min(apart_us, default=math.inf) < 1e6 * own.seconds:
+            known = any(abs(us - first_us) < last_us - first_us for us in starts_us[stall.run])
+            if stall.kind == "suspended" and known:
                 continue
-            known.append(own)
-        kept.append(hold)
+            starts_us[stall.run].append(first_us)
+        kept.append(stall)
     return kept
 
 
-def _renamed(hold: Hold, steps: dict[tuple[str, int, int | None], Row]) -> Hold:
-    stall = hold.stall
-    if stall is None or stall.kind != "slow_forward":
-        return hold
-    step = steps.get((stall.run, stall.process.dp_rank or 0, stall.step))
+def _renamed(stall: Found, step: _Step | None) -> Found:
     if step is None:
-        return hold
-    name, place = _NAMES[step["cause"]]
+        return stall
+    name, place = _NAMES[step.cause]
     explanation = None
-    if step["cause"] == "prefill" and step["streams"]:
+    if step.cause == "prefill" and step.held_tokens and step.streams and stall.period:
         explanation = (
-            f"At {time_of_day(stall.time_unix_us)} UTC, {describe_prefill(step['held_tokens'])} "
-            f"held up {counted(step['streams'], 'decoding request')}."
+            f"At {time_of_day(stall.period.first_us)} UTC, {describe_prefill(step.held_tokens)} "
+            f"held up {counted(step.streams, 'decoding request')}."
         )
-    return hold._replace(coroutine=name, where=place, stack=(), explanation=explanation)
+    return stall._replace(coroutine=name, where=place, stack=(), explanation=explanation)

@@ -1,4 +1,4 @@
-"""Finds holds in a log: asyncio's slow-callback lines, GC lines, and the probe's own stalls.
+"""Finds stalls in a log: asyncio's slow-callback lines, GC lines, and the probe's own rows.
 
 A callback's arguments, result and exception may be somebody's prompt. Only names and places are
 taken from a line.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.lines import Log, LogLine
-from vllm_probe.analysis.stalls.places import Hold
+from vllm_probe.analysis.stalls.places import Found
 from vllm_probe.formats import layout
 from vllm_probe.formats.reading import NewerFormatError, UnreadableError, parse_saved
 from vllm_probe.formats.stall import Stall
@@ -44,11 +44,11 @@ _PLACE = re.compile(r"""[^'"]{1,1000}:\d+""")
 _PID = re.compile(r"\[(\d{1,7})\]|\b(?:pid|process)[=: ] ?(\d{1,7})\b", re.IGNORECASE)
 _CLOCK = re.compile(rb"(?<![\d.])(\d\d):(\d\d):(\d\d)([.,]\d+)?")
 _UNKNOWN = "unknown"
-# asyncio prints three decimals, so a pass can look longer than the hold around it.
+# asyncio prints three decimals, so a collection can look longer than the stall around it.
 _ROUNDING_S = Decimal("0.001")
-# While a loop is held, only that callback can log. With no times, more lines than this between a
-# pass and a hold mean that the loop ran.
-_MAX_LINES_IN_HOLD = 20
+# While a callback blocks a loop, only it can log. With no times, more lines than this between a
+# collection and a stall mean that the loop ran.
+_MAX_LINES_IN_STALL = 20
 _DAY_S = 86_400
 
 
@@ -57,8 +57,8 @@ class _Time(NamedTuple):
     resolution_s: float
 
 
-class _GcPass(NamedTuple):
-    hold: Hold
+class _Collection(NamedTuple):
+    stall: Found
     line: int
     time: _Time | None
 
@@ -66,12 +66,12 @@ class _GcPass(NamedTuple):
 @dataclass
 class _Process:
     lines: int = 0
-    passes: deque[_GcPass] = field(default_factory=deque)
+    collections: deque[_Collection] = field(default_factory=deque)
     # The name and place from an `Executing` line whose repr goes on over further lines.
     unfinished: tuple[str, str] | None = None
 
 
-class HoldReader:
+class StallReader:
     def __init__(self, threshold_s: float) -> None:
         self.damage = Damage()
         self.lines = 0
@@ -79,11 +79,11 @@ class HoldReader:
         self._threshold_s = Decimal(repr(threshold_s))
         self._seen: set[tuple[object, ...]] = set()
 
-    def read(self, path: Path) -> Iterator[Hold]:
-        """The holds that reach the threshold, and the GC passes outside any hold that do."""
-        return (hold for hold in self._holds(path) if hold.seconds >= self._threshold_s)
+    def read(self, path: Path) -> Iterator[Found]:
+        """The stalls that reach the threshold, and the collections outside any stall that do."""
+        return (stall for stall in self._all(path) if stall.seconds >= self._threshold_s)
 
-    def _holds(self, path: Path) -> Iterator[Hold]:
+    def _all(self, path: Path) -> Iterator[Found]:
         own_file = path.match(f"{layout.STALLS}-*.jsonl*")
         times: dict[int, _Time] = {}
         processes: dict[tuple[object, ...], _Process] = {}
@@ -98,11 +98,11 @@ class HoldReader:
             yield from self._logged(line.text, process, times.pop(line.number, None))
         for process in processes.values():
             self.skipped += process.unfinished is not None
-            yield from (each.hold for each in process.passes)
+            yield from (each.stall for each in process.collections)
 
-    def _saved(self, line: LogLine, path: Path) -> Iterator[Hold]:
+    def _saved(self, line: LogLine, path: Path) -> Iterator[Found]:
         try:
-            stall = parse_saved(Stall, line.text)
+            saved = parse_saved(Stall, line.text)
         except NewerFormatError:
             raise InputError(
                 f"{path}, line {line.number}, is in a newer format. Upgrade vllm-probe."
@@ -110,14 +110,14 @@ class HoldReader:
         except UnreadableError:
             self.skipped += 1
             return
-        identity = (stall.run, stall.process.host, stall.process.pid, stall.time_unix_us)
-        if not 0 <= stall.seconds < 1e9:
+        identity = (saved.run, saved.process.host, saved.process.pid, saved.time_unix_us)
+        if not 0 <= saved.seconds < 1e9:
             self.skipped += 1
-        elif (key := (*identity, stall.kind, stall.where)) not in self._seen:
+        elif (key := (*identity, saved.kind, saved.where)) not in self._seen:
             self._seen.add(key)
-            yield Hold.of(stall)
+            yield Found.of(saved)
 
-    def _logged(self, text: str, process: _Process, time: _Time | None) -> Iterator[Hold]:
+    def _logged(self, text: str, process: _Process, time: _Time | None) -> Iterator[Found]:
         start = text.find(_EXECUTING)
         if start >= 0 or process.unfinished:
             took = _took(text)
@@ -128,15 +128,15 @@ class HoldReader:
             if took and process.unfinished:
                 named, process.unfinished = process.unfinished, None
                 if (seconds := self._seconds(took[1])) is not None:
-                    yield from self._match_gc(Hold("event_loop", *named, seconds), process, time)
+                    yield from self._match_gc(Found("event_loop", *named, seconds), process, time)
             if took or start >= 0:
                 return
         if (gc := _GC.search(text)) and (seconds := self._seconds(gc["s"] or gc["ms"])):
             where = f"gen={gc['gen'] or gc['generation']}"
-            hold = Hold("gc", GARBAGE_COLLECTION, where, seconds if gc["s"] else seconds / 1000)
-            process.passes.append(_GcPass(hold, process.lines, time))
-            if len(process.passes) > 1000:
-                yield process.passes.popleft().hold
+            stall = Found("gc", GARBAGE_COLLECTION, where, seconds if gc["s"] else seconds / 1000)
+            process.collections.append(_Collection(stall, process.lines, time))
+            if len(process.collections) > 1000:
+                yield process.collections.popleft().stall
 
     def _seconds(self, text: str) -> Decimal | None:
         if _NUMBER.fullmatch(text):
@@ -144,27 +144,27 @@ class HoldReader:
         self.skipped += 1
         return None
 
-    def _match_gc(self, hold: Hold, process: _Process, time: _Time | None) -> Iterator[Hold]:
-        """Yield the earlier GC passes, then the hold. One that GC explains is filed under GC."""
-        inside: list[Hold] = []
-        rest = hold.seconds
-        while process.passes:
-            last = process.passes[-1]
+    def _match_gc(self, stall: Found, process: _Process, time: _Time | None) -> Iterator[Found]:
+        """Yield the earlier collections, then the stall, under GC's name if GC explains it."""
+        inside: list[Found] = []
+        rest = stall.seconds
+        while process.collections:
+            last = process.collections[-1]
             if time and last.time:
                 ago_s = (time.of_day_s - last.time.of_day_s + 1) % _DAY_S - 1
                 slack_s = max(time.resolution_s, last.time.resolution_s)
-                recent = ago_s <= float(hold.seconds) + slack_s
+                recent = ago_s <= float(stall.seconds) + slack_s
             else:
-                recent = process.lines - last.line - len(inside) <= _MAX_LINES_IN_HOLD
-            if not recent or last.hold.seconds > rest + _ROUNDING_S:
+                recent = process.lines - last.line - len(inside) <= _MAX_LINES_IN_STALL
+            if not recent or last.stall.seconds > rest + _ROUNDING_S:
                 break
-            rest -= last.hold.seconds
-            inside.append(process.passes.pop().hold)
-        yield from (each.hold for each in process.passes)
-        process.passes.clear()
+            rest -= last.stall.seconds
+            inside.append(process.collections.pop().stall)
+        yield from (each.stall for each in process.collections)
+        process.collections.clear()
         if inside and rest < self._threshold_s:
-            hold = max(inside, key=lambda each: each.seconds)._replace(seconds=hold.seconds)
-        yield hold
+            stall = max(inside, key=lambda each: each.seconds)._replace(seconds=stall.seconds)
+        yield stall
 
 
 def _took(text: str) -> re.Match[str] | None:

@@ -5,23 +5,37 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
 
+from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats.stall import Stall
 
 
-class Hold(NamedTuple):
+class Found(NamedTuple):
+    """One stall, from the probe's files or from a log."""
+
     kind: str
     coroutine: str
     where: str
     seconds: Decimal
     stack: tuple[str, ...] = ()
-    # None for a hold from a log.
-    stall: Stall | None = None
+    # A log gives none of these. `forward` is a slow forward's run, DP rank and step.
+    run: str | None = None
+    period: Period | None = None
+    forward: tuple[str, int, int | None] | None = None
     explanation: str | None = None
 
     @classmethod
-    def of(cls, stall: Stall) -> "Hold":
-        seconds = Decimal(repr(stall.seconds))
-        return cls(stall.kind, stall.coroutine, stall.where, seconds, tuple(stall.stack), stall)
+    def of(cls, saved: Stall) -> "Found":
+        forward = saved.run, saved.process.dp_rank or 0, saved.step
+        return cls(
+            saved.kind,
+            saved.coroutine,
+            saved.where,
+            Decimal(repr(saved.seconds)),
+            tuple(saved.stack),
+            saved.run,
+            Period(saved.time_unix_us, saved.time_unix_us + round(1e6 * saved.seconds)),
+            forward if saved.kind == "slow_forward" else None,
+        )
 
 
 @dataclass
@@ -32,7 +46,7 @@ class Place:
     count: int = 0
     total_seconds: float = 0.0
     max_seconds: float = 0.0
-    # Of the longest hold, outermost first. Only the probe's own files have one.
+    # Of the longest stall, outermost first. Only the probe's own files have one.
     stack: list[str] = field(default_factory=list)
     offending: bool = False
     # Why it fails the gate.
@@ -41,18 +55,18 @@ class Place:
     explanation: str | None = None
 
 
-def group(holds: Iterable[Hold]) -> list[Place]:
+def group(stalls: Iterable[Found]) -> list[Place]:
     """One row per name and place, worst total first."""
     rows: dict[tuple[str, str], Place] = {}
     totals: dict[tuple[str, str], Decimal] = {}
-    for hold in holds:
-        key = hold.coroutine, hold.where
-        # A hold made of several short passes shares its row with the long ones.
-        row = rows.setdefault(key, Place("gc" if hold.where[:4] == "gen=" else hold.kind, *key))
-        totals[key] = totals.get(key, 0) + hold.seconds
+    for stall in stalls:
+        key = stall.coroutine, stall.where
+        # A stall made of several short collections shares its row with the long ones.
+        row = rows.setdefault(key, Place("gc" if stall.where[:4] == "gen=" else stall.kind, *key))
+        totals[key] = totals.get(key, 0) + stall.seconds
         row.count += 1
         row.total_seconds = float(totals[key])
-        if float(hold.seconds) > row.max_seconds:
-            row.max_seconds, row.stack = float(hold.seconds), list(hold.stack)
-            row.explanation = hold.explanation
+        if float(stall.seconds) > row.max_seconds:
+            row.max_seconds, row.stack = float(stall.seconds), list(stall.stack)
+            row.explanation = stall.explanation
     return sorted(rows.values(), key=lambda row: (-row.total_seconds, row.coroutine, row.where))

@@ -20,7 +20,7 @@ def pod_logs(
 ) -> Iterator[Path]:
     """A file for each run of each container, valid until the next is asked for.
 
-    They stay apart so that a pass in one cannot explain a hold in another.
+    They stay apart so that a garbage collection in one cannot explain a stall in another.
     """
     if not selector.strip():
         raise InputError("--pods needs a label selector, such as app=vllm.")

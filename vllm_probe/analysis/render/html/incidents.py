@@ -5,7 +5,7 @@ from vllm_probe.analysis.render.html import figures
 from vllm_probe.analysis.render.html.markup import folded, paragraphs, preformatted, section, table
 from vllm_probe.analysis.render.stalls import cells
 from vllm_probe.analysis.stalls.causes import rename_by_cause
-from vllm_probe.analysis.stalls.places import Hold, group
+from vllm_probe.analysis.stalls.places import Found, group
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.all_reduce import read_checks
 from vllm_probe.analysis.summary.section import Table
@@ -14,7 +14,7 @@ _MAX_STACKS = 3
 
 
 def stall_section(recording: Recording) -> str:
-    rows = group(rename_by_cause(list(map(Hold.of, recording.stalls)), recording))
+    rows = group(rename_by_cause(list(map(Found.of, recording.stalls)), recording))
     if not rows:
         none = "No event-loop hold, long GC pause or sampled slow forward was recorded."
         unknown = "Stalls are saved in the launch folder, and none was given."
