@@ -1,109 +1,177 @@
 #!/usr/bin/env python3
-"""Time per token on a real server, with the probe on and off in alternate seconds.
+"""What the probe costs a real server, with the probe on and off in alternate seconds.
 
-vLLM 0.32 on the CPU serves SmolLM2, one streamed request at a time. scripts/test.sh installs it.
-The model runs eagerly, unless --compiled is given. With --detail-every 1 or 0, every forward or
-none has its layers timed.
+vLLM 0.32 on the CPU, which scripts/test.sh installs, streams 8 requests at a time with every
+default feature of the probe. Its model only sleeps for 3 ms, so the steps come at a GPU's pace.
+With --model eager or compiled it runs SmolLM2 instead.
 """
 
 import argparse
+import asyncio
 import json
 import sys
 import tempfile
 import time
-import urllib.request
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean, median, stdev
+
+import numpy as np
 
 SWITCH = Path(__file__).resolve().with_name("switch")
 sys.path[:0] = [str(SWITCH.parents[1]), str(SWITCH)]
 
 from probe_switch import WINDOW_S, is_on  # noqa: E402
 
-from tests.serving.server import API_KEY, SMOLLM, Server  # noqa: E402
+from tests.serving.server import API_KEY, ROOT, SMOLLM, Server  # noqa: E402
 
-TOKENS = 200
+STEP_MS = 3
+PROMPT, TOKENS = list(range(64)), 400
+WARM_UP_S = 8
+RESAMPLES = 400
+# As small as it can be, so that sampling takes a GPU's time and not a CPU's.
+SLEEPING_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "vocab_size": 512,
+    "tie_word_embeddings": True,
+}
 
 
-def token_times_s(server):
-    body = {"model": SMOLLM, "prompt": "Once upon a time", "max_tokens": TOKENS, "temperature": 0}
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{server.port}/v1/completions",
-        json.dumps(body | {"stream": True, "ignore_eos": True}).encode(),
-        {"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"},
+def start_server(folder, options):
+    variables = {"PYTHONPATH": f"{SWITCH}:{ROOT}", "SWITCH_TOTALS": folder / "totals.jsonl"}
+    # The log as it is from the 1,000th step on.
+    variables["BI100_PROFILE_LOG_EVERY"] = 499
+    variables["BI100_PROFILE_DETAIL_EVERY"] = options.detail_every
+    flags = ("--max-num-seqs", options.streams)
+    if options.model == "sleeping":
+        (folder / "config.json").write_text(json.dumps(SLEEPING_MODEL))
+        flags += ("--load-format", "dummy", "--skip-tokenizer-init")
+        return Server("0.32", folder, str(folder), *flags, GPU_PACE_MS=STEP_MS, **variables)
+    if options.model == "compiled":
+        variables |= {"eager": False, "TORCH_COMPILE_DISABLE": None}
+    return Server("0.32", folder, SMOLLM, *flags, **variables)
+
+
+async def token_times_s(server, tokens):
+    """On a bare socket, so that the client takes little of the CPU."""
+    request = {"model": server.model, "prompt": PROMPT, "max_tokens": tokens, "temperature": 0}
+    body = json.dumps(request | {"stream": True, "ignore_eos": True})
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    writer.write(
+        f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {API_KEY}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     )
-    with urllib.request.urlopen(request) as response:
-        return [time.monotonic() for line in response if line.startswith(b"data: {")]
+    times_s = []
+    while data := await reader.read(65_536):
+        times_s += [time.monotonic()] * data.count(b"data: {")
+    writer.close()
+    assert times_s, f"a request got no tokens:\n{server.log[-3000:]}"
+    return times_s
 
 
-def intervals_by_window(server, seconds):
-    """An interval goes with the window in which it began, as the step's wrappers do."""
-    windows, end_s = defaultdict(list), time.monotonic() + seconds
-    while time.monotonic() < end_s:
-        for began_s, ended_s in pairwise(token_times_s(server)):
-            windows[int(began_s / WINDOW_S)].append(ended_s - began_s)
+async def gaps_by_window(server, streams, seconds):
+    """A gap between tokens goes with the window in which it began, as the step's wrappers do."""
+    windows, start_s = defaultdict(list), time.monotonic() + WARM_UP_S
+
+    async def stream(tokens):
+        while time.monotonic() < start_s + seconds:
+            for began_s, ended_s in pairwise(await token_times_s(server, tokens)):
+                if start_s <= began_s < start_s + seconds:
+                    windows[int(began_s / WINDOW_S)].append(ended_s - began_s)
+            tokens = TOKENS
+
+    # The first requests differ in length, so that the streams do not all end together.
+    await asyncio.gather(*(stream(TOKENS * (n + 1) // streams) for n in range(streams)))
     return windows
 
 
-def report(windows):
-    """Each pair of neighbouring windows has one of each side."""
-    pairs = [
+def in_pairs(windows):
+    """Neighbouring windows, the one with the probe on first."""
+    return [
         (windows[number], windows[number ^ 1])
         for number in windows
         if is_on((number + 0.5) * WINDOW_S) and number ^ 1 in windows
     ]
-    changes = sorted(mean(on) / mean(off) - 1 for on, off in pairs)
-    token_s = median(mean(off) for _, off in pairs)
-    # The sign test's interval for a median: it lies within sqrt(n) places of the middle.
-    outside = max(0, round(len(pairs) / 2 - len(pairs) ** 0.5) - 1)
-    print(
-        f"Median {median(changes):+.2%} a token (95%: {changes[outside]:+.2%} to "
-        f"{changes[-1 - outside]:+.2%}), mean {mean(changes):+.2%} (95%: plus or minus "
-        f"{2 * stdev(changes) / len(pairs) ** 0.5:.2%}), on {token_s * 1000:.1f} ms, "
-        f"over {len(pairs)} pairs"
-    )
-    return token_s
 
 
-def own_count(server):
-    name = "vllm_probe_overhead_seconds_total"
-    time.sleep(5)
-    own_s = [server.metric(name, thread=thread) for thread in ("serving", "background")]
-    return [*own_s, len(server.records())]
+def with_interval(figure, pairs):
+    """`figure` of all the on and all the off windows, and its 95% interval over resampled pairs."""
+
+    def of(chosen):
+        return figure(*(np.concatenate([pairs[n][side] for n in chosen]) for side in (0, 1)))
+
+    draws = np.random.default_rng(0).integers(len(pairs), size=(RESAMPLES, len(pairs)))
+    low, high = np.percentile([of(draw) for draw in draws], (2.5, 97.5))
+    return f"{of(range(len(pairs))):+.2%} (95%: {low:+.2%} to {high:+.2%})"
+
+
+def report_gaps(windows):
+    pairs = [(np.array(on), np.array(off)) for on, off in in_pairs(windows)]
+    all_off = np.concatenate([off for _, off in pairs])
+    print(f"Time between tokens, on against off, over {len(pairs)} pairs of windows")
+    for name, of in ("mean", np.mean), ("p99", lambda gaps: np.percentile(gaps, 99)):
+        change = with_interval(lambda on, off, of=of: of(on) / of(off) - 1, pairs)
+        print(f"  {name}: {change}, on {of(all_off) * 1000:.2f} ms")
+
+
+def report_cpu_time(totals_path, measured):
+    """vLLM's own share is what the engine's thread takes while the probe is off."""
+    totals = [json.loads(line) for line in totals_path.read_text().splitlines()]
+    keys = "steps", "engine_s", "serving_s", "background_s"
+    windows = {
+        before["window"]: np.array([[after[key] - before[key] for key in keys]])
+        for before, after in pairwise(totals)
+        if before["window"] in measured
+    }
+
+    def a_step_us(on, off):
+        (steps, engine_s, own_count_s, on_s), (off_steps, vllm_s, _, off_s) = on.sum(0), off.sum(0)
+        vllm_us = vllm_s / off_steps * 1e6
+        added_us = engine_s / steps * 1e6 - vllm_us
+        return vllm_us, own_count_s / steps * 1e6, added_us, (on_s + off_s) / steps * 1e6
+
+    def share(serving, on, off):
+        times_us = a_step_us(on, off)
+        return (times_us[serving] + times_us[-1]) / times_us[0]
+
+    pairs = in_pairs(windows)
+    vllm_us, *serving_us, background_us = a_step_us(*map(np.concatenate, zip(*pairs, strict=True)))
+    print(f"CPU time a step in the engine's process, against vLLM's own {vllm_us:.0f} us")
+    print(f"  the probe's background threads: {background_us:.1f} us")
+    for serving, how in (1, "by the probe's own count"), (2, "on less off"):
+        total = with_interval(partial(share, serving), pairs)
+        print(f"  the serving thread, {how}: {serving_us[serving - 1]:.1f} us; in all {total}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=900)
-    parser.add_argument("--compiled", action="store_true")
-    parser.add_argument("--detail-every", type=int)
+    parser.add_argument("--seconds", type=int, default=220)
+    parser.add_argument("--streams", type=int, default=8)
+    parser.add_argument("--model", choices=("sleeping", "eager", "compiled"), default="sleeping")
+    parser.add_argument(
+        "--detail-every", type=int, help="1 or 0: time every forward's layers or none"
+    )
     options = parser.parse_args()
-    # The log as it is from the 1,000th step on.
-    variables = {"PYTHONPATH": SWITCH, "BI100_PROFILE_LOG_EVERY": 499}
-    variables["BI100_PROFILE_DETAIL_EVERY"] = options.detail_every
-    if options.compiled:
-        variables |= {"eager": False, "TORCH_COMPILE_DISABLE": None}
     with (
         tempfile.TemporaryDirectory() as directory,
-        Server("0.32", Path(directory), SMOLLM, **variables) as server,
+        start_server(Path(directory), options) as server,
     ):
-        token_times_s(server.ready())
-        before = own_count(server)
-        windows = intervals_by_window(server, options.seconds)
-        serving_s, background_s, forwards = (
-            new - old for new, old in zip(own_count(server), before, strict=True)
-        )
-    share = forwards / sum(map(len, windows.values()))
-    assert 0.4 < share < 0.6, f"the switch failed: {share:.0%} of the forwards were recorded"
-    token_s = report(windows)
-    print(
-        f"By the probe's own count, a token takes {serving_s / forwards * 1e6:.0f} us of the "
-        f"serving thread ({serving_s / forwards / token_s:.2%}) and "
-        f"{background_s / forwards * 1e6:.0f} us of its own threads in all processes "
-        f"({background_s / forwards / token_s:.2%})"
-    )
+        windows = asyncio.run(gaps_by_window(server.ready(), options.streams, options.seconds))
+        time.sleep(4 * WINDOW_S)
+        faults = [s for s in server.metrics() if s.name == "vllm_probe_errors_total" and s.value]
+        assert not faults, f"a feature of the probe failed:\n{server.log[-3000:]}"
+        totals = Path(directory, "totals.jsonl")
+        share = len(server.records()) / json.loads(totals.read_text().splitlines()[-1])["steps"]
+        assert 0.4 < share < 0.6, f"the switch failed: {share:.0%} of the forwards were recorded"
+        if options.model == "sleeping":
+            report_cpu_time(totals, windows)
+        report_gaps(windows)
 
 
 if __name__ == "__main__":

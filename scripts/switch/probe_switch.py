@@ -4,6 +4,8 @@ Two launches of one command differ by more than the probe costs, so both sides m
 Every process goes by the host's clock, so the switch itself needs no thread or file.
 """
 
+import json
+import os
 import sys
 import time
 
@@ -37,7 +39,9 @@ def register():
         """Work that falls due while the probe is off is done, and counted, once it is on."""
         if (off_s := seconds_until_on()) and (agent := current_agent()):
             agent.stalls.gc.remove()
+            agent.features.deliveries.on = False
             time.sleep(off_s)
+            agent.features.deliveries.on = True
             agent.stalls.gc.install()
         return run_tasks(thread)
 
@@ -53,7 +57,27 @@ def register():
         wrapper.execute_model = switching(wrapper.execute_model, "worker", WORKER_METHODS)
     if module := sys.modules.get("vllm.v1.engine.core"):
         engine = module.EngineCore
-        engine.step = switching(engine.step, "scheduler", SCHEDULER_METHODS)
+        step = switching(engine.step, "scheduler", SCHEDULER_METHODS)
+        engine.step = noting_cpu_time(step, current_agent)
+
+
+def noting_cpu_time(step, current_agent):
+    """At each window's first step, add the engine's totals so far to the file SWITCH_TOTALS."""
+    window = steps = 0
+
+    def noted_step(self, *args):
+        nonlocal window, steps
+        if (now := int(time.monotonic() / WINDOW_S)) != window:
+            window, agent = now, current_agent()
+            totals = {"window": now, "steps": steps, "engine_s": time.thread_time()}
+            totals["background_s"] = agent.threads.cpu_s()
+            totals["serving_s"] = agent.recorder.steps.overhead_ns / 1e9 if agent.recorder else 0
+            with open(os.environ["SWITCH_TOTALS"], "a") as file:
+                print(json.dumps(totals), file=file)
+        steps += 1
+        return step(self, *args)
+
+    return noted_step
 
 
 def switching(step, part, names):
