@@ -12,7 +12,7 @@ from vllm_probe.cli import console
 
 if TYPE_CHECKING:
     from vllm_probe.analysis.read.database import Database
-    from vllm_probe.analysis.read.recording import Progress, Recording
+    from vllm_probe.analysis.read.recording import Progress
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.traces.fold import Fold
 
@@ -54,21 +54,6 @@ def progress_bar() -> Iterator["Progress | None"]:
             bar.update(task, completed=done, total=total, description=stage)
 
         yield show
-
-
-@contextmanager
-def recording(
-    paths: Sequence[str], selection: "Selection", *, verbatim: bool = False
-) -> Iterator["Recording"]:
-    """Raw records, for a command that rollups cannot serve."""
-    from vllm_probe.analysis.history.summary import load_part
-    from vllm_probe.analysis.read.history import History
-    from vllm_probe.analysis.read.losses import describe_losses
-
-    with workspace() as (database, progress):
-        loaded = load_part(database, History(paths).select(selection), progress, verbatim=verbatim)
-        loaded.notes += describe_losses(loaded.losses)
-        yield loaded
 
 
 def traces(paths: Sequence[str], selection: "Selection | None" = None) -> "Fold | None":

@@ -1,11 +1,17 @@
 """`vllm-probe report`, `trace` and `export`: the commands that write a file."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_probe.analysis.render.output import check_output, deliver
 from vllm_probe.cli import console, reading
+
+if TYPE_CHECKING:
+    from vllm_probe.analysis.read.selection import Selection
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
@@ -28,7 +34,6 @@ def report(
         render_failed_start,
         render_fold,
     )
-    from vllm_probe.analysis.render.output import check_output, deliver
 
     with console.input_errors():
         check_output(paths, output)
@@ -62,16 +67,9 @@ def trace(
 ) -> None:
     """Write a timeline for Perfetto, with a track for each rank."""
     from vllm_probe.analysis.read.selection import Selection
-    from vllm_probe.analysis.render.output import check_output, deliver
     from vllm_probe.analysis.render.trace import write_trace
 
-    with console.input_errors():
-        check_output(paths, output)
-    with reading.recording(paths, Selection(phase, rank, since, until)) as recording:
-        draft = recording.database.scratch / "trace.json"
-        notes = write_trace(recording, draft)
-        deliver(draft, output)
-    _done(recording.notes + notes, output)
+    _write_raw(paths, Selection(phase, rank, since, until), write_trace, [output])
 
 
 def export(
@@ -87,18 +85,36 @@ def export(
     A name that ends in .csv gives both tables as CSV.
     """
     from vllm_probe.analysis.read.selection import Selection
-    from vllm_probe.analysis.render.output import check_output, deliver
-    from vllm_probe.analysis.render.tables import regions_path, write_tables
+    from vllm_probe.analysis.render.tables import write_tables
 
-    with console.input_errors():
-        check_output(paths, output)
-        check_output(paths, regions := regions_path(output))
-    with reading.recording(paths, Selection(phase, rank, since, until), verbatim=True) as recording:
-        draft = recording.database.scratch / "export"
-        write_tables(recording, draft, regions_path(draft), as_csv=output.suffix.lower() == ".csv")
-        deliver(draft, output)
-        deliver(regions_path(draft), regions)
-    _done(recording.notes, output, regions)
+    write = partial(write_tables, as_csv=output.suffix.lower() == ".csv")
+    outputs = [output, output.with_name(f"{output.stem}.regions{output.suffix}")]
+    _write_raw(paths, Selection(phase, rank, since, until), write, outputs, verbatim=True)
+
+
+def _write_raw(
+    paths: list[str],
+    selection: "Selection",
+    write: Callable[..., None],
+    outputs: list[Path],
+    verbatim: bool = False,
+) -> None:
+    """`write` takes the raw records and a draft of each file. Rollups cannot serve it."""
+    from vllm_probe.analysis.history.summary import load_part
+    from vllm_probe.analysis.read.history import History
+    from vllm_probe.analysis.read.losses import describe_losses
+
+    with reading.workspace() as (database, progress):
+        for output in outputs:
+            check_output(paths, output)
+        part = History(paths).select(selection)
+        recording = load_part(database, part, progress, verbatim=verbatim)
+        recording.notes += describe_losses(recording.losses)
+        drafts = [database.scratch / f"draft-{number}" for number in range(len(outputs))]
+        write(recording, *drafts)
+        for draft, output in zip(drafts, outputs, strict=True):
+            deliver(draft, output)
+    _done(recording.notes, *outputs)
 
 
 def _done(notes: list[str], *outputs: Path) -> None:

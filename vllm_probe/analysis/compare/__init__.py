@@ -19,7 +19,7 @@ from vllm_probe.analysis.read.history import History, Part, as_selection
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
-from vllm_probe.analysis.summary.scope import measure_scope
+from vllm_probe.analysis.summary.scope import describe, measure_scope
 
 DEFAULT_THRESHOLD_PERCENT = 5.0
 
@@ -85,7 +85,9 @@ def compare(
         ]
         matched_share, notes = match_shapes(database)
         measured = changes(database)
-        before, after = (measure_side(each) | measure_scope(each) for each in recordings)
+        before, after = (
+            measure_side(each) | describe(measure_scope(each)).as_json() for each in recordings
+        )
         interval = intervals(database, notes)
         failures = [[f for f in each.failures if not f.restarted] for each in recordings]
     if not measured:

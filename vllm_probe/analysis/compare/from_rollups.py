@@ -13,6 +13,7 @@ from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import Part
+from vllm_probe.analysis.summary.scope import describe
 from vllm_probe.formats import layout
 from vllm_probe.wording import percent_change
 
@@ -26,7 +27,7 @@ def measure_side(part: Part, totals: Totals) -> Row:
     launch = part.launches[-1].launch if part.launches else None
     found = sections.delays(totals, launch.flags if launch else {}).findings
     return (
-        sections.measure_scope(totals, part, part.notes)
+        describe(sections.measure_scope(totals, part, part.notes)).as_json()
         | totals.latency()
         | {"cpu_wait_share": totals.cpu_wait_share, "findings": list(map(asdict, found))}
     )

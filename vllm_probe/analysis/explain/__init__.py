@@ -117,7 +117,7 @@ def _saved_launches(paths: list[str], notes: list[str]) -> tuple[list[Launch], l
         inputs = resolve([path])
         files += inputs.files
         # Every launch is read here, so which one `resolve` chose is of no interest.
-        notes += [note for note in inputs.notes if not note.startswith("Read ")]
+        notes += inputs.notes
         found: list[Path] = []
         for directory in server_directories(path) if inputs.folders else ():
             folders = [folder for group in launches(directory) for folder in group]

@@ -75,7 +75,7 @@ def find_replicas(
 
     Also returns the period that the selection stands for.
     """
-    notes += [note for note in history.inputs.notes if not note.startswith("Read ")]
+    notes += history.inputs.notes
     logs = {path: rollups_of_log(path, notes) for path in history.inputs.files}
     if empty := [str(path) for path, rollups in logs.items() if not rollups]:
         notes.append(f"Left out, as they hold no automatic record: {', '.join(empty[:5])}.")

@@ -24,6 +24,7 @@ from vllm_probe.analysis.summary import (
     scheduler,
     scope,
 )
+from vllm_probe.analysis.summary.batch_sizes import SizeBand
 from vllm_probe.analysis.summary.delay_totals import DelayTotals
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.formats import layout
@@ -34,6 +35,12 @@ from vllm_probe.rollups.merging import merge
 from vllm_probe.wording import iso_time
 
 Workers = dict[Source, dict[str, Phase]]
+
+
+class _RegionQuantiles(regions.RegionTime):
+    self_p50_ms: float | None
+    self_p99_ms: float | None
+    self_max_ms: float | None
 
 
 def from_rollups(
@@ -52,9 +59,8 @@ def from_rollups(
             # A copy, as merging keeps parts of what it is given.
             merge(pooled[name], msgspec.convert(msgspec.to_builtins(phase), Phase))
     by_phase = _phases(pooled, workers)
-    main = phases.main_phase(by_phase)
     rank_rows = _ranks(totals, workers)
-    run_rows = _runs(workers, main)
+    run_rows = _runs(workers, by_phase.main)
     return replace(
         recent,
         scope=scope.describe(measure_scope(totals, part, notes)),
@@ -63,8 +69,8 @@ def from_rollups(
         delays=delays(totals, flags),
         scheduler=scheduler.describe(_scheduler(totals)),
         phases=phases.describe(by_phase, recent.limits.data["bound"]),
-        batch_sizes=batch_sizes.describe(_batch_sizes(pooled, list(by_phase))),
-        regions=_regions(pooled, list(by_phase), main, said),
+        batch_sizes=batch_sizes.describe(_batch_sizes(pooled, by_phase)),
+        regions=_regions(pooled, by_phase, said),
         ranks=_with_late_rank(
             ranks.describe(rank_rows, recent.ranks.data.lateness, totals.gpus), totals
         ),
@@ -92,9 +98,13 @@ def _whole(own: dict[str, Phase]) -> Batches:
     return all_batches(batches for phase in own.values() for batches in phase.sizes.values())
 
 
+def _ratio(amount: float, whole: float) -> float | None:
+    return round(amount / whole, 6) if whole else None
+
+
 def _rate(batches: Batches) -> float | None:
-    tokens, ms = batches.prefill_tokens + batches.decode_tokens, batches.times.total_ms
-    return round(1000 * tokens / ms, 6) if tokens and ms else None
+    tokens = batches.prefill_tokens + batches.decode_tokens
+    return _ratio(1000 * tokens, batches.times.total_ms) or None
 
 
 def _first_workers(workers: Workers) -> list[dict[str, Phase]]:
@@ -102,66 +112,61 @@ def _first_workers(workers: Workers) -> list[dict[str, Phase]]:
     return list({(s.run, s.dp_rank): own for s, own in reversed(workers.items())}.values())
 
 
-def _phases(pooled: dict[str, Phase], workers: Workers) -> dict[str, Row]:
-    """The one with the most time first."""
+def _phases(pooled: dict[str, Phase], workers: Workers) -> phases.Phases:
     firsts = _first_workers(workers)
     every = {name: _whole({name: phase}) for name, phase in pooled.items()}
     total_ms, rows = sum(batches.times.total_ms for batches in every.values()), {}
     for name, batches in sorted(every.items(), key=lambda pair: (-pair[1].times.total_ms, pair[0])):
         times = batches.times
         work = all_batches(_whole({name: own[name]}) for own in firsts if name in own)
-        rows[name] = quantiles(times) | {
-            "count": batches.forwards,
-            "mean_ms": round(times.total_ms / times.count, 6) if times.count else None,
-            "time_share": round(times.total_ms / total_ms, 6) if total_ms else None,
-            "steps": work.forwards,
-            "tokens": work.prefill_tokens + work.decode_tokens or None,
-            "tokens_per_second": _rate(work),
-            "sample_gap_ms": None,
-        }
-    return rows
+        rows[name] = phases.PhaseTimes(
+            count=batches.forwards,
+            **quantiles(times),
+            mean_ms=_ratio(times.total_ms, times.count),
+            time_share=_ratio(times.total_ms, total_ms),
+            steps=work.forwards,
+            tokens=work.prefill_tokens + work.decode_tokens or None,
+            tokens_per_second=_rate(work),
+        )
+    return phases.Phases(rows)
 
 
-def _batch_sizes(pooled: dict[str, Phase], names: list[str]) -> list[Row]:
+def _batch_sizes(pooled: dict[str, Phase], by_phase: phases.Phases) -> list[SizeBand]:
     return [
-        {"phase": name, "min_tokens": most // 2 + 1, "max_tokens": most}
-        | {"count": batches.times.count, "tokens_per_second": _rate(batches)}
-        | {key: ms for key, ms in quantiles(batches.times).items() if key != "max_ms"}
-        for name in names
+        SizeBand(name, most // 2 + 1, most, count, ms["p50_ms"], ms["p99_ms"], _rate(batches))
+        for name in by_phase.phases
         for most, batches in sorted(pooled[name].sizes.items())
-        if most and batches.times.count
+        if most and (count := batches.times.count) and (ms := quantiles(batches.times))
     ]
 
 
 def _regions(
-    pooled: dict[str, Phase], names: list[str], main: str | None, said: Visibility | None
-) -> Section:
-    rows = []
-    for name in names:
-        basis_ms = pooled[name].detail_times.total_ms
-        own: list[Row] = [
-            {
-                "phase": name,
-                "region": region,
-                "forwards": (count := times.self_times.count),
-                "calls": round(times.calls / count, 6),
-                "total_ms": round(times.total_ms / count, 6),
-                "self_ms": round(times.self_times.total_ms / count, 6),
-                "host_ms": round(times.host_ms / count, 6),
-                "share": round(times.self_times.total_ms / basis_ms, 6) if basis_ms else None,
-                "scaled": times.scaled > 0,
-                "per_layer": False,
-            }
-            | {f"self_{key}": ms for key, ms in quantiles(times.self_times).items()}
+    pooled: dict[str, Phase], by_phase: phases.Phases, said: Visibility | None
+) -> Section[regions.Regions]:
+    rows: list[regions.RegionTime] = []
+    for name in by_phase.phases:
+        own = [
+            _RegionQuantiles(
+                name,
+                region,
+                forwards=(count := times.self_times.count),
+                calls=round(times.calls / count, 6),
+                total_ms=round(times.total_ms / count, 6),
+                self_ms=_ratio(times.self_times.total_ms, count),
+                host_ms=_ratio(times.host_ms, count),
+                share=_ratio(times.self_times.total_ms, pooled[name].detail_times.total_ms),
+                scaled=times.scaled > 0,
+                per_layer=False,
+                **{f"self_{key}": ms for key, ms in quantiles(times.self_times).items()},
+            )
             for region, times in sorted(pooled[name].regions.items())
         ]
-        rows += sorted(own, key=lambda row: -row["self_ms"])
-    basis: Row | None = None
-    if main is not None:
+        rows += sorted(own, key=lambda row: -(row.self_ms or 0))
+    basis = None
+    if (main := by_phase.main) is not None:
         times = pooled[main].detail_times
-        basis = {"detail": times.count > 0, "forwards": times.count}
-        basis |= {"p50_ms": quantiles(times)["p50_ms"], "first_step": None, "last_step": None}
-    return regions.describe(rows, regions.visibility(said, rows, main, basis))
+        basis = regions.Basis(times.count > 0, times.count, quantiles(times)["p50_ms"])
+    return regions.describe(rows, said, main, basis)
 
 
 def _ranks(totals: Totals, workers: Workers) -> list[ranks.Rank]:
@@ -188,24 +193,21 @@ def _with_late_rank(section: Section, totals: Totals) -> Section:
     return replace(section, findings=[ranks.finding(text)])
 
 
-def _runs(workers: Workers, phase: str | None) -> list[Row]:
+def _runs(workers: Workers, phase: str | None) -> list[runs.RunTime]:
     by_run: dict[str, list[Batches]] = defaultdict(list)
     for source, own in workers.items():
         by_run[source.run] += own[phase].sizes.values() if phase and phase in own else []
-    rows = [
-        {"run": run, "phase": phase, "count": times.count, "p50_ms": quantiles(times)["p50_ms"]}
+    return [
+        runs.RunTime(run, phase, times.count, quantiles(times)["p50_ms"])
         for run, parts in by_run.items()
-        if (times := all_batches(parts).times).count
+        if phase and (times := all_batches(parts).times).count
     ]
-    return sorted(rows, key=lambda row: (-row["p50_ms"], row["run"]))
 
 
-def measure_scope(totals: Totals, part: Part, notes: list[str]) -> Row:
-    """As summary/scope.py's."""
+def measure_scope(totals: Totals, part: Part, notes: list[str]) -> scope.Scope:
     workers, coarse = _selected(totals, part), part.coarseness()
     assert totals.period is not None
     first_us, last_us = totals.period
-    seconds = (last_us - first_us) / 1e6
     kept, kept_s = totals.kept
     served = [
         _whole({name: phase for name, phase in own.items() if name not in NOT_SERVING})
@@ -214,20 +216,15 @@ def measure_scope(totals: Totals, part: Part, notes: list[str]) -> Row:
     tokens = sum(batches.prefill_tokens + batches.decode_tokens for batches in served)
     unread = any("unknown" in own for own in workers.values())
     complete = kept_s and tokens and not (unread or part.inputs.files)
-    return {
-        "records": sum(_whole(own).forwards for own in workers.values()),
-        "skipped": 0,
-        "duplicates": 0,
-        "timer_lines": 0,
-        "runs": len({source.run for source in workers}),
-        "period": {"start": iso_time(first_us), "end": iso_time(last_us), "seconds": seconds},
-        "sampled": False,
-        "coverage": None,
-        "tokens_per_second": round(tokens / kept_s, 6) if complete else None,
-        "rollups": coarse,
-        "lost": [lost.as_json() for lost in totals.losses],
-        "notes": [coarse["text"], *notes],
-    }
+    return scope.Scope(
+        records=sum(_whole(own).forwards for own in workers.values()),
+        runs=len({source.run for source in workers}),
+        period=scope.Covered(iso_time(first_us), iso_time(last_us), (last_us - first_us) / 1e6),
+        tokens_per_second=round(tokens / kept_s, 6) if complete else None,
+        rollups=coarse,
+        lost=[lost.as_json() for lost in totals.losses],
+        notes=[coarse.text, *notes],
+    )
 
 
 def _scheduler(totals: Totals) -> Row | None:

@@ -75,10 +75,10 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
     """`recording` has the period's latest raw records, and is given the whole summary's notes."""
     recent = summarize(recording)
     notes = part.notes
-    if period := recent.scope.data["period"]:
+    if period := recent.scope.data.period:
         notes.append(
             "The engine's time, each rank's lateness, the host's and the card's limits, and "
-            f"padding are from the latest raw records alone: {period['start']} to {period['end']}."
+            f"padding are from the latest raw records alone: {period.start} to {period.end}."
         )
     else:
         notes.append(
@@ -88,15 +88,14 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
         recent = replace(
             recent, limits=Section(recent.limits.data), ranks=Section(recent.ranks.data)
         )
-    said = next((each.visibility for each in recording.launches if each.visibility), None)
-    summary = from_rollups(recent, part, recording.flags, said, notes)
+    summary = from_rollups(recent, part, recording.flags, recording.visibility, notes)
     whole = replace(
         recording, inputs=part.inputs, window=Window(part.period), held=extent(part.rollups)
     )
     # Rollups also show the rows that they skip.
     whole.losses = part.losses
-    recording.notes = summary.scope.data["notes"]
-    recording.inputs.notes = part.inputs.notes
+    recording.notes = summary.scope.data.notes
+    recording.inputs.chosen, recording.inputs.notes = part.inputs.chosen, part.inputs.notes
     recording.selection = part.selection
     return replace(summary, incidents=incidents.section(whole))
 

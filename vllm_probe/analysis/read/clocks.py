@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.database import Database
 
 # A smaller disagreement between two clocks is not taken for a change of one.
 TOLERANCE_US = 1_000_000
@@ -59,7 +59,7 @@ WITH pairs AS (
     WHERE automatic AND time_unix_us IS NOT NULL
     WINDOW steps AS (PARTITION BY {_PROCESS} ORDER BY step)
 )
-SELECT {_PROCESS}, step, time_unix_us, previous_us,
+SELECT ({_PROCESS}) AS process, step, time_unix_us, previous_us,
     wall_us - coalesce(passed_us, previous_forward_us::BIGINT) AS change_us
 FROM pairs
 WHERE CASE
@@ -85,8 +85,8 @@ FROM parsed p LEFT JOIN stretches s
 """
 
 
-class _Stretch(msgspec.Struct, frozen=True):
-    """Steps of one process between which the wall clock was not set."""
+class _Steps(msgspec.Struct, frozen=True):
+    """Consecutive steps of one process."""
 
     run: str
     host: str
@@ -98,6 +98,33 @@ class _Stretch(msgspec.Struct, frozen=True):
     # The wall clock at those two steps.
     first_us: int
     last_us: int
+
+
+class _Process(_Steps, frozen=True):
+    dp_rank: int
+    # Its monotonic clock at the first step, or else its wall clock.
+    first_reading_us: int
+    # How far the wall clock was ahead of the monotonic one at the last step.
+    last_offset_us: int | None
+
+
+class _Change(msgspec.Struct):
+    """The wall clock was set just before this step."""
+
+    process: tuple[str, str, int, int]
+    step: int
+    time_unix_us: int
+    previous_us: int
+    change_us: int
+
+    def describe(self) -> str:
+        direction, seconds = "forward" if self.change_us > 0 else "back", abs(self.change_us) / 1e6
+        return f"The clock on {self.process[1]} was set {direction} by {seconds:,.0f} s."
+
+
+class _Stretch(_Steps, frozen=True):
+    """Steps between which the wall clock was not set."""
+
     # Added to a record's monotonic time, or else to its wall time, this gives the steady time.
     offset_us: int
     # How far the wall clock is ahead of the steady time.
@@ -132,17 +159,15 @@ class Clocks:
 def align_clocks(database: Database) -> Clocks:
     """Make the view `timed`, which is `parsed` with `id` and `steady_us`."""
     database.run(_PROCESSES)
-    changes = defaultdict(list)
-    for change in database.rows(_CHANGES):
-        changes[tuple(change[key] for key in _KEYS)].append(change)
-    processes = database.rows(f"FROM processes ORDER BY first_reading_us, {_PROCESS}")
-    notes = [_describe(change) for own in changes.values() for change in own]
+    changes = database.read(_Change, _CHANGES)
+    processes = database.read(_Process, f"FROM processes ORDER BY first_reading_us, {_PROCESS}")
+    notes = [change.describe() for change in changes]
     by_run: dict[str, list[_Stretch]] = defaultdict(list)
     for process, offset_us in zip(processes, _offsets(processes), strict=True):
-        stretches = _stretches(process, offset_us, changes[tuple(process[key] for key in _KEYS)])
-        by_run[process["run"]] += stretches
+        stretches = _stretches(process, offset_us, changes)
+        by_run[process.run] += stretches
         if not notes and abs(ahead_us := stretches[0].ahead_us) >= TOLERANCE_US:
-            host, seconds = process["host"], abs(ahead_us) / 1e6
+            host, seconds = process.host, abs(ahead_us) / 1e6
             notes.append(f"The clock on {host} is {seconds:,.0f} s off that of another host.")
     database.create_from("stretches", _Stretch, [s for own in by_run.values() for s in own])
     database.run(_TIMED)
@@ -151,13 +176,7 @@ def align_clocks(database: Database) -> Clocks:
     return Clocks(dict(by_run), [f"{named} {effect}"] if notes else [])
 
 
-def _describe(change: Row) -> str:
-    direction = "forward" if change["change_us"] > 0 else "back"
-    seconds = abs(change["change_us"]) / 1e6
-    return f"The clock on {change['host']} was set {direction} by {seconds:,.0f} s."
-
-
-def _offsets(processes: list[Row]) -> list[int]:
+def _offsets(processes: list[_Process]) -> list[int]:
     """For each process, what turns its clock's readings into steady time.
 
     The processes of a run on one host share a clock. So does a later run there, if the wall clock
@@ -167,36 +186,35 @@ def _offsets(processes: list[Row]) -> list[int]:
     known: dict[tuple[object, ...], int] = {}
     began_us: dict[tuple[object, ...], int] = {}
     for process in processes:
-        host, reading_us = process["host"], process["first_reading_us"]
-        own_us = process["first_us"] - reading_us
+        host, reading_us = process.host, process.first_reading_us
+        own_us = process.first_us - reading_us
         offset_us = own_us
-        if process["monotonic"]:
+        if process.monotonic:
             offset_us = known.get((host, round(own_us / TOLERANCE_US)), own_us)
         # An engine's ranks enter a step together, whatever their hosts' wall clocks say.
-        step = (process["run"], process["dp_rank"], process["first_step"])
+        step = (process.run, process.dp_rank, process.first_step)
         peer_us = began_us.setdefault(step, reading_us + offset_us)
         if abs(reading_us + offset_us - peer_us) >= TOLERANCE_US:
             offset_us = peer_us - reading_us
-        offset_us = known.setdefault((host, process["run"], process["monotonic"]), offset_us)
-        if process["monotonic"]:
-            known[host, round(process["last_offset_us"] / TOLERANCE_US)] = offset_us
+        offset_us = known.setdefault((host, process.run, process.monotonic), offset_us)
+        if process.monotonic and process.last_offset_us is not None:
+            known[host, round(process.last_offset_us / TOLERANCE_US)] = offset_us
         offsets.append(offset_us)
     return offsets
 
 
-def _stretches(process: Row, offset_us: int, changes: list[Row]) -> list[_Stretch]:
-    names = (*_KEYS, "monotonic", "first_step", "last_step", "first_us", "last_us")
-    ahead_us = process["first_us"] - process["first_reading_us"] - offset_us
-    facts = {name: process[name] for name in names}
+def _stretches(process: _Process, offset_us: int, changes: list[_Change]) -> list[_Stretch]:
+    ahead_us = process.first_us - process.first_reading_us - offset_us
+    facts = {name: getattr(process, name) for name in _Steps.__struct_fields__}
     rest = _Stretch(**facts, offset_us=offset_us, ahead_us=ahead_us)
-    stretches = []
-    for change in changes:
-        stretches.append(replace(rest, last_step=change["step"] - 1, last_us=change["previous_us"]))
+    stretches, key = [], tuple(facts[name] for name in _KEYS)
+    for change in (each for each in changes if each.process == key):
+        stretches.append(replace(rest, last_step=change.step - 1, last_us=change.previous_us))
         rest = replace(
             rest,
-            first_step=change["step"],
-            first_us=change["time_unix_us"],
-            offset_us=rest.offset_us - (0 if rest.monotonic else change["change_us"]),
-            ahead_us=rest.ahead_us + change["change_us"],
+            first_step=change.step,
+            first_us=change.time_unix_us,
+            offset_us=rest.offset_us - (0 if rest.monotonic else change.change_us),
+            ahead_us=rest.ahead_us + change.change_us,
         )
     return [*stretches, rest]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from msgspec import Struct
+
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.losses import Lost, find_losses
 from vllm_probe.analysis.read.paths import Inputs, launches, read_launch, resolve
@@ -139,6 +141,14 @@ class SavedLaunch:
         )
 
 
+class Coarseness(Struct):
+    """Why an answer comes from rollups, and what that does to it."""
+
+    reason: str
+    longest_period_s: int
+    text: str
+
+
 @dataclass
 class Part:
     """The launches and logs that hold what a command was asked about."""
@@ -191,10 +201,10 @@ class Part:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.inputs.notes, *(note for each in self.launches for note in each.notes)]
+        own = [note for each in self.launches for note in each.notes]
+        return self.inputs.chosen + self.inputs.notes + own
 
-    def coarseness(self) -> dict[str, object]:
-        """The `rollups` key of an answer that comes from them."""
+    def coarseness(self) -> Coarseness:
         reason = self.reason or ("long" if self.has_many_raw_records else "other")
         held = extent(self.rollups)
         assert held is not None
@@ -211,8 +221,7 @@ class Part:
         if edges:
             unit = _PERIOD_NAMES.get(max(edges), "periods")
             text += f" Rollups hold whole {unit} there, so the period runs {held.describe()}."
-        longest_s = max(rollup.period_s for rollup in self.rollups)
-        return {"reason": reason, "longest_period_s": longest_s, "text": text}
+        return Coarseness(reason, max(rollup.period_s for rollup in self.rollups), text)
 
 
 class History:
@@ -264,9 +273,8 @@ class History:
                 notes.append(_describe_choice(alike, len(inside), server))
         if not notes:
             return Part(self.inputs, self._paths, chosen, selection, period)
-        others = [note for note in self.inputs.notes if not note.startswith("Read ")]
         folders = [folder for each in chosen for folder in each.folders]
-        inputs = replace(self.inputs, folders=folders, notes=notes + others)
+        inputs = replace(self.inputs, folders=folders, chosen=notes, notes=[*self.inputs.notes])
         return Part(inputs, None, chosen, selection, period)
 
 

@@ -4,8 +4,7 @@ from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.records import Writer
 
 _SUSPECTS = """
-SELECT count(*) - count(DISTINCT hash(run, host, pid, tp_rank, step)) AS n
-FROM parsed WHERE automatic
+SELECT count(*) - count(DISTINCT hash(run, host, pid, tp_rank, step)) FROM parsed WHERE automatic
 """
 _AUTOMATIC_COPIES = """
 WITH repeated AS (
@@ -70,10 +69,10 @@ def drop_copies_and_name_runs(database: Database, writers: list[Writer]) -> int:
     """Delete the copies from `parsed` and give every record a `run`. Returns how many went."""
     copies = 0
     # Most inputs have no copies, and hashes show that in a third of the time.
-    if database.row(_SUSPECTS)["n"]:
-        copies = database.row(f"DELETE FROM parsed WHERE rowid IN ({_AUTOMATIC_COPIES})")["Count"]
+    if database.value(_SUSPECTS):
+        copies = database.value(f"DELETE FROM parsed WHERE rowid IN ({_AUTOMATIC_COPIES})")
     if database.rows("SELECT 1 FROM parsed WHERE NOT automatic LIMIT 1"):
         database.create_from("writers", Writer, writers)
-        copies += database.row(f"DELETE FROM parsed WHERE rowid IN ({_HAND_COPIES})")["Count"]
+        copies += database.value(f"DELETE FROM parsed WHERE rowid IN ({_HAND_COPIES})")
         database.run(_NAME_HAND_RUNS)
     return int(copies)

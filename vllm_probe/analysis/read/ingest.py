@@ -131,8 +131,8 @@ class Ingest:
         # DuckDB would read a pattern, or a compression, into the file's own name.
         link = self._database.scratch / f"{self._schema}-whole.jsonl"
         connection, size, shown = self._database.connection, path.stat().st_size, 0
-        invalid = "SELECT count(*) AS n FROM parsed WHERE kind = 'invalid'"
-        allowed = torn_lines + (self._database.row(invalid)["n"] if self._batches else 0)
+        invalid = "SELECT count(*) FROM parsed WHERE kind = 'invalid'"
+        allowed = torn_lines + (self._database.value(invalid) if self._batches else 0)
         connection.execute(
             "SET enable_progress_bar = true; SET enable_progress_bar_print = false; BEGIN"
         )
@@ -146,7 +146,7 @@ class Ingest:
                 advance(step := max(0, int(size * min(percent, 99) / 100) - shown))
                 shown += step
             parsing.result()
-            clean = bool(self._database.row(invalid)["n"] <= allowed)
+            clean = bool(self._database.value(invalid) <= allowed)
         except (duckdb.Error, OSError):
             clean = False
         self._parsing_file = False

@@ -28,7 +28,9 @@ class Inputs:
     files: list[Path] = field(default_factory=list)
     # Directories of launches, each of which stands for one of those.
     directories: list[Path] = field(default_factory=list)
-    # Choices made for the user, to be said aloud.
+    # Which of a directory's launches were read, in words.
+    chosen: list[str] = field(default_factory=list)
+    # What else the user should know of them.
     notes: list[str] = field(default_factory=list)
     # Files of the folders that lie outside the period asked about (see spans.py).
     left_out: frozenset[Path] = frozenset()
@@ -161,7 +163,7 @@ def _add_directory(
     where = with_archive_names(str(directory))
     names = ", ".join(each[0].name for each in beside)
     too = f" It ran beside {names}, which this covers too." * bool(beside)
-    inputs.notes.append(f"Read {', '.join(f.name for f in chosen)}, {among} in {where}.{too}")
+    inputs.chosen.append(f"Read {', '.join(f.name for f in chosen)}, {among} in {where}.{too}")
 
 
 def _files_outside(top: Path, directories: list[Path]) -> list[Path]:

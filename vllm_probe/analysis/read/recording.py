@@ -13,10 +13,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec import Struct
+
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.blocks import Damage, counting, read_blocks
 from vllm_probe.analysis.read.clocks import Clocks, align_clocks
-from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.errors import STDIN, InputError, NoRecordsError
 from vllm_probe.analysis.read.failures import Failure, find_failures
 from vllm_probe.analysis.read.identity import drop_copies_and_name_runs
@@ -29,7 +31,7 @@ from vllm_probe.analysis.read.spans import Spans, ends_before
 from vllm_probe.formats import layout
 from vllm_probe.formats.capture import MAX_SECONDS, CaptureAnswer
 from vllm_probe.formats.gpu import GpuSample
-from vllm_probe.formats.launch import Launch
+from vllm_probe.formats.launch import Launch, Visibility
 from vllm_probe.formats.reading import NewerFormatError, UnreadableError, parse_saved, read_matching
 from vllm_probe.formats.stall import Stall
 from vllm_probe.wording import iso_time
@@ -58,6 +60,17 @@ CREATE VIEW steps AS
 SELECT s.*, coalesce(pp_rank = stage, true) AS counted
 FROM stage_steps s LEFT JOIN first_stages USING (run, dp_rank)
 """
+
+
+class _Extent(Struct):
+    """Of all the records read, selected or not. Timer lines have none of it."""
+
+    first_us: int | None
+    last_us: int | None
+    phases: list[str] | None
+    ranks: list[int] | None
+    hand_flushed: bool | None
+    coverage: float | None
 
 
 @dataclass
@@ -92,6 +105,10 @@ class Recording:
         """vLLM's settings, where all the launches that were read agree."""
         first, *others = [launch.flags for launch in self.launches] or [{}]
         return {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+
+    @property
+    def visibility(self) -> Visibility | None:
+        return next((each.visibility for each in self.launches if each.visibility), None)
 
     @cached_property
     def losses(self) -> list[Lost]:
@@ -218,11 +235,11 @@ def load(
 
     clocks = align_clocks(database)
     extent = _extent(database)
-    if held is None and extent["last_us"] is not None:
-        held = Period(extent["first_us"], extent["last_us"])
+    if held is None and extent.first_us is not None and extent.last_us is not None:
+        held = Period(extent.first_us, extent.last_us)
     window = Window()
     if selection.has_times and held:
-        last_steady_us = database.row("SELECT max(steady_us) AS us FROM timed")["us"]
+        last_steady_us = database.value("SELECT max(steady_us) FROM timed")
         window = selection.window(held, last_steady_us or held.last_us, notes)
     elif selection.has_times and not may_be_empty:
         raise InputError("These records have no time, so --since and --until cannot apply.")
@@ -233,7 +250,7 @@ def load(
             " ".join([_why_no_match(selection, window, held, extent, bool(lost)), *lost])
         )
     notes += clocks.notes
-    if unread := database.row("SELECT count(*) AS n FROM forwards WHERE batch_unread")["n"]:
+    if unread := database.value("SELECT count(*) FROM forwards WHERE batch_unread"):
         notes.append(
             f"Forwards whose batch the probe could not read: {unread:,}. They are in the phase "
             "`unknown`, have no token counts, and are not compared with other forwards."
@@ -249,13 +266,13 @@ def load(
         skipped=invalid + kinds["newer"] + finder.damage.overlong_lines,
         duplicates=duplicates,
         synchronized=bool(kinds["timer"]) or "sync" in modes,
-        hand_placed=bool(kinds["timer"] or extent["hand_flushed"]),
-        coverage=extent["coverage"],
+        hand_placed=bool(kinds["timer"] or extent.hand_flushed),
+        coverage=extent.coverage,
         selection=selection,
         window=window,
         held=held,
         clocks=clocks,
-        notes=inputs.notes + notes,
+        notes=inputs.chosen + inputs.notes + notes,
         logged_failures=finder.logged.failures,
     )
 
@@ -323,12 +340,11 @@ def _why_empty(inputs: Inputs, read_bytes: int) -> str:
     )
 
 
-def _extent(database: Database) -> Row:
-    """The times, phases and ranks of all records read, and the share of the steps that they are.
+def _extent(database: Database) -> _Extent:
+    """This also makes `firsts`, with a row for each process and phase, before any is deselected.
 
-    This also makes `firsts`, with a row for each process and phase, before the selection can remove
-    any record. Its `id` is the phase's first forward, which runs cold; or -1 if the input lacks the
-    launch's start, as a pruned folder or the tail of a log does.
+    Its `id` is the phase's first forward, which runs cold; or -1 if the input lacks the launch's
+    start, as a pruned folder or the tail of a log does.
     """
     database.run(f"""
         CREATE TABLE firsts AS
@@ -338,7 +354,7 @@ def _extent(database: Database) -> Row:
                 min(time_unix_us) AS first_us, max(time_unix_us + {_LENGTH_US}) AS last_us
             FROM parsed WHERE kind = 'record' GROUP BY ALL
         ) WINDOW process AS (PARTITION BY run, dp_rank, pp_rank, tp_rank)""")
-    return database.row("""
+    query = """
         WITH processes AS (
             SELECT sum(n) AS n, max(last_step) - min(first_step) + 1 AS span FROM firsts
             WHERE automatic AND phase <> 'startup' GROUP BY run, dp_rank, pp_rank, tp_rank
@@ -347,7 +363,8 @@ def _extent(database: Database) -> Row:
             list_sort(list(DISTINCT phase)) AS phases, list_sort(list(DISTINCT tp_rank)) AS ranks,
             bool_or(NOT automatic) AS hand_flushed,
             (SELECT sum(least(n, span)) / sum(span) FROM processes) AS coverage
-        FROM firsts""")
+        FROM firsts"""
+    return database.read_one(_Extent, query)
 
 
 def _select(database: Database, selection: Selection, window: Window) -> None:
@@ -373,11 +390,11 @@ def _select(database: Database, selection: Selection, window: Window) -> None:
 
 
 def _why_no_match(
-    selection: Selection, window: Window, held: Period | None, extent: Row, lost: bool
+    selection: Selection, window: Window, held: Period | None, extent: _Extent, lost: bool
 ) -> str:
     text = f"No record matches {selection.describe()}."
     if selection.phase is not None or selection.rank is not None:
-        phases, ranks = (extent["phases"] or [])[:10], extent["ranks"] or []
+        phases, ranks = (extent.phases or [])[:10], extent.ranks or []
         text += f" The records have phases {phases} and ranks {ranks}."
     elif held and window.unix_us.overlaps(*held) and not lost:
         text += " No forward ran then; `vllm-probe why --at TIME` shows what was waiting."

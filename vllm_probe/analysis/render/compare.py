@@ -1,9 +1,11 @@
 """A comparison in the terminal."""
 
+import msgspec
+
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.scope import describe
+from vllm_probe.analysis.summary.scope import Scope, describe
 from vllm_probe.formats.record import is_per_layer
 from vllm_probe.wording import LATENCY_NAMES, milliseconds, setting_value
 
@@ -73,7 +75,7 @@ def show(result: Row) -> None:
     _show_differences(result["differences"])
     terminal.say()
     for side in ("base", "new"):
-        for text in [*describe(result[side]).lines, *result[side]["notes"]]:
+        for text in [*describe(msgspec.convert(result[side], Scope)).lines, *result[side]["notes"]]:
             terminal.line(f"{side.title()}: {text}")
     for note in result["notes"]:
         terminal.line(note)

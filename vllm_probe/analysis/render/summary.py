@@ -36,7 +36,7 @@ def show_brief(summary: Summary) -> None:
         above += _spaced([_Paragraph(_CAUSES, "bold"), *_in_full(1, problems[0])])
         above += [_in_brief(number, each) for number, each in enumerate(problems[1:], 2)]
     more = "the other causes' evidence and advice, and " if problems[1:] else ""
-    read = [summary.scope.lines[0], *summary.scope.data["notes"]]
+    read = [summary.scope.lines[0], *summary.scope.data.notes]
     below = _spaced([*map(_Paragraph, read), _Paragraph(f"Add --details for {more}the tables.")])
     # One line goes to the space above the facts.
     room, facts = SCREEN_LINES - 1 - sum(each.height for each in above + below), []
@@ -54,7 +54,7 @@ def show_details(summary: Summary) -> None:
     if summary.problems:
         show_problems(_CAUSES, summary.problems)
     _show(_spaced([_Paragraph(finding.text, prefix="* ") for finding in summary.facts]))
-    _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data["notes"]]))))
+    _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data.notes]))))
     for section in summary.sections_except(summary.scope, summary.latency):
         show_section(section)
 

@@ -34,10 +34,6 @@ WHERE kind = 'record' ORDER BY id
 """
 
 
-def regions_path(path: Path) -> Path:
-    return path.with_name(f"{path.stem}.regions{path.suffix}")
-
-
 def write_tables(recording: Recording, forwards: Path, regions: Path, *, as_csv: bool) -> None:
     """The recording must have been loaded `verbatim`."""
     make_scheduler(recording)

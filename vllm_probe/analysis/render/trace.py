@@ -21,8 +21,8 @@ _FORWARDS_TRACK, _STALL_TRACKS = 1, {"event_loop": 2, "gc": 3, "slow_forward": 4
 _COUNTERS = ("running", "waiting", "kv_usage", "preemptions")
 
 
-def write_trace(recording: Recording, path: Path) -> list[str]:
-    """Returns notes on what the trace leaves out."""
+def write_trace(recording: Recording, path: Path) -> None:
+    """What the trace leaves out goes into the recording's notes."""
     counts = recording.database.row("""
         SELECT count(*) AS total, count(*) FILTER (time_unix_us + forward_ms IS NOT NULL) AS timed,
             min(steady_us) AS origin_us, arg_min(time_unix_us, steady_us) AS origin_unix_us
@@ -45,8 +45,8 @@ def write_trace(recording: Recording, path: Path) -> list[str]:
         for index, event in enumerate(_events(recording, origin_us)):
             out.write(("," if index else "") + "\n" + json.dumps(event, separators=(",", ":")))
         out.write("\n]}\n")
-    untimed = counts["total"] - counts["timed"]
-    return [f"Records without a start time or a length, left out: {untimed:,}."] * bool(untimed)
+    if untimed := counts["total"] - counts["timed"]:
+        recording.notes.append(f"Records without a start time or a length, left out: {untimed:,}.")
 
 
 def _name(what: str, pid: int, tid: int, name: str) -> Row:

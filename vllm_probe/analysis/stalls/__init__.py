@@ -64,7 +64,7 @@ def find_stalls(
     places = group(chain(stalls, (stall for file in pod_logs for stall in reader.read(file))))
     if allowlist:
         judge(places, allowlist)
-    notes = inputs.notes + reader.damage.notes()
+    notes = inputs.chosen + inputs.notes + reader.damage.notes()
     if reader.skipped:
         notes.append(f"Lines that were torn or invalid, skipped: {reader.skipped:,}.")
     if not places and not inputs.folders:

@@ -29,7 +29,13 @@ from vllm_probe.analysis.summary import (
     slow_steps,
     timer_lines,
 )
+from vllm_probe.analysis.summary.batch_sizes import BatchSizes
+from vllm_probe.analysis.summary.phases import Phases
+from vllm_probe.analysis.summary.regions import Regions
+from vllm_probe.analysis.summary.runs import Runs
+from vllm_probe.analysis.summary.scope import Scope
 from vllm_probe.analysis.summary.section import Section
+from vllm_probe.analysis.summary.timer_lines import Timers
 from vllm_probe.causes.finding import Finding
 
 # A server that is dead or stuck comes before whatever made it slow.
@@ -60,20 +66,20 @@ def urgency(finding: Finding) -> tuple[bool, int, float, int]:
 class Summary:
     """The sections, in the order in which they are shown."""
 
-    scope: Section
+    scope: Section[Scope]
     latency: Section
     delays: Section
     # history/trend.py makes it.
     trend: Section = field(default_factory=lambda: Section({"trend": None}))
-    runs: Section
+    runs: Section[Runs]
     scheduler: Section
     engine_time: Section
-    phases: Section
+    phases: Section[Phases]
     limits: Section
-    batch_sizes: Section
-    regions: Section
+    batch_sizes: Section[BatchSizes]
+    regions: Section[Regions]
     near_limit: Section
-    timer_lines: Section
+    timer_lines: Section[Timers]
     ranks: Section
     gpus: Section
     all_reduce: Section
@@ -108,12 +114,12 @@ class Summary:
         if self.problems:
             return False
         scope = self.scope.data
-        partial = scope["sampled"] or scope["lost"] or self.incidents.data["unknown_after"]
+        partial = scope.sampled or scope.lost or self.incidents.data["unknown_after"]
         return True if self.delays.data["delays"] and not partial else None
 
     @property
     def verdict(self) -> str:
-        lost = self.scope.data["lost"]
+        lost = self.scope.data.lost
         if problems := self.problems:
             headline = HEADLINES.get(problems[0].kind, problems[0].text)
             return headline + " Some data was lost, too." * bool(lost)
@@ -121,13 +127,13 @@ class Summary:
             return (
                 "Data was lost, so this cannot say that all was well. No problem shows in the rest."
             )
-        if (last := self.incidents.data["unknown_after"]) and not self.scope.data["sampled"]:
+        if (last := self.incidents.data["unknown_after"]) and not self.scope.data.sampled:
             return (
                 f"No problem shows up to {last}, where this input ends with no mark of a stop. "
                 "If that server has gone, it was killed."
             )
         if not self.healthy:
-            lacks = "has only some" if self.scope.data["sampled"] else "has none"
+            lacks = "has only some" if self.scope.data.sampled else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
         costs = self.delays.data["delays"]["cost_s"]
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
@@ -166,7 +172,7 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
             "incidents": incidents.section(recording),
         } | of_forwards.result()
         judging.result()
-    several_runs = sections["scope"].data["runs"] > 1
+    several_runs = sections["scope"].data.runs > 1
     slow = slow_steps.section(recording, several_runs, delayed.data["delays"])
     return Summary(slow_steps=slow, **sections)
 
@@ -175,19 +181,19 @@ def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Sec
     """The sections that need none of the engine's steps."""
     database = recording.database
     read, limited, cards = (
-        scope.section(recording),
+        scope.describe(scope.measure_scope(recording)),
         limits.section(recording),
         gpus.section(recording),
     )
     by_phase = phases.section(database, limited.data["bound"])
-    phase_rows, has_lines = by_phase.data["phases"], bool(read.data["timer_lines"])
+    names, has_lines = list(by_phase.data.phases), bool(read.data.timer_lines)
     return {
         "scope": read,
-        "runs": runs.section(database, read.data["runs"], phases.main_phase(phase_rows)),
+        "runs": runs.section(database, read.data.runs, by_phase.data.main),
         "phases": by_phase,
-        "batch_sizes": batch_sizes.section(database, list(phase_rows)),
-        "regions": regions.section(recording, phase_rows, has_lines),
-        "near_limit": near_limit.section(recording, list(phase_rows)),
+        "batch_sizes": batch_sizes.section(database, names),
+        "regions": regions.section(recording, by_phase.data, has_lines),
+        "near_limit": near_limit.section(recording, names),
         "timer_lines": timer_lines.section(database, has_lines, layers),
         "limits": limited,
         "ranks": ranks.section(database, cards.data.gpus),

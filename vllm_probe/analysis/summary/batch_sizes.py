@@ -1,20 +1,29 @@
 """The time of a forward by the tokens in its batch, in bands that double."""
 
-from vllm_probe.analysis.read.database import Database, Row
+from msgspec import Struct
+
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.wording import milliseconds, whole
 
 
-def section(database: Database, phases: list[str]) -> Section:
-    return describe(_query(database, phases))
+class SizeBand(Struct):
+    phase: str
+    min_tokens: int
+    max_tokens: int
+    count: int
+    p50_ms: float | None
+    p99_ms: float | None
+    tokens_per_second: float | None
 
 
-def describe(rows: list[Row]) -> Section:
-    return Section({"batch_sizes": rows}, table=_table(rows))
+class BatchSizes(Struct):
+    batch_sizes: list[SizeBand]
 
 
-def _query(database: Database, phases: list[str]) -> list[Row]:
-    return database.rows(
+def section(database: Database, phases: list[str]) -> Section[BatchSizes]:
+    rows = database.read(
+        SizeBand,
         """
         WITH bands AS (
             SELECT phase, pow(2, ceil(octaves(tokens)))::BIGINT AS max_tokens, count(*) AS count,
@@ -28,21 +37,20 @@ def _query(database: Database, phases: list[str]) -> list[Row]:
         ORDER BY list_position($phases::VARCHAR[], phase), max_tokens""",
         phases=phases,
     )
+    return describe(rows)
 
 
-def _table(rows: list[Row]) -> Table:
-    return Table(
-        "Batch sizes",
-        ("phase", "tokens", "forwards", "p50 ms", "p99 ms", "tokens/busy s"),
-        [
-            (
-                row["phase"],
-                "-".join(dict.fromkeys(str(row[key]) for key in ("min_tokens", "max_tokens"))),
-                whole(row["count"]),
-                milliseconds(row["p50_ms"]),
-                milliseconds(row["p99_ms"]),
-                whole(row["tokens_per_second"]),
-            )
-            for row in rows
-        ],
-    )
+def describe(rows: list[SizeBand]) -> Section[BatchSizes]:
+    headers = ("phase", "tokens", "forwards", "p50 ms", "p99 ms", "tokens/busy s")
+    cells = [
+        (
+            row.phase,
+            f"{row.min_tokens}-" * (row.min_tokens < row.max_tokens) + str(row.max_tokens),
+            whole(row.count),
+            milliseconds(row.p50_ms),
+            milliseconds(row.p99_ms),
+            whole(row.tokens_per_second),
+        )
+        for row in rows
+    ]
+    return Section(BatchSizes(rows), table=Table("Batch sizes", headers, cells))

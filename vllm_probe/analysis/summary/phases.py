@@ -1,5 +1,7 @@
 """The time of a forward in each phase."""
 
+from msgspec import Struct, convert
+
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
@@ -11,22 +13,31 @@ _MAX_PHASES = 32
 _SAMPLE_GAP_SHARE = 0.01
 
 
-def section(database: Database, bound: Row) -> Section:
-    return describe(_query(database), bound)
+class PhaseTimes(Struct):
+    count: int
+    p50_ms: float | None
+    p99_ms: float | None
+    max_ms: float | None
+    mean_ms: float | None
+    time_share: float | None
+    steps: int | None
+    tokens: int | None
+    tokens_per_second: float | None
+    sample_gap_ms: float | None = None
 
 
-def describe(rows: dict[str, Row], bound: Row) -> Section:
-    return Section({"phases": rows}, _findings(rows, bound), _table(rows), _lines(rows))
+class Phases(Struct):
+    # The one with the most time first.
+    phases: dict[str, PhaseTimes]
+
+    @property
+    def main(self) -> str | None:
+        """The serving phase with the most time, or else any phase."""
+        serving = (name for name in self.phases if name not in ("startup", "dummy"))
+        return next(serving, next(iter(self.phases), None))
 
 
-def main_phase(rows: dict[str, Row]) -> str | None:
-    """The serving phase with the most time, or else any phase."""
-    serving = (name for name in rows if name not in ("startup", "dummy"))
-    return next(serving, next(iter(rows), None))
-
-
-def _query(database: Database) -> dict[str, Row]:
-    """The phases, the one with the most time first."""
+def section(database: Database, bound: Row) -> Section[Phases]:
     rows = database.rows(f"""
         WITH times AS (
             SELECT phase, count(*) AS count, quantile_cont(forward_ms, [0.5, 0.99]) AS q,
@@ -44,47 +55,51 @@ def _query(database: Database) -> dict[str, Row]:
             steps, tokens, tokens_per_second, sample_gap_ms
         FROM times LEFT JOIN work USING (phase)
         ORDER BY total_ms DESC NULLS LAST, phase LIMIT {_MAX_PHASES}""")
-    return {row.pop("phase"): row for row in rows}
+    return describe(Phases({row["phase"]: convert(row, PhaseTimes) for row in rows}), bound)
 
 
-def _findings(rows: dict[str, Row], bound: Row) -> list[Finding]:
-    name = main_phase(rows)
-    if name is None or (phase := rows[name])["p50_ms"] is None:
+def describe(data: Phases, bound: Row) -> Section[Phases]:
+    return Section(data, _findings(data, bound), _table(data.phases), _lines(data.phases))
+
+
+def _findings(data: Phases, bound: Row) -> list[Finding]:
+    name, rows = data.main, data.phases
+    if name is None or (phase := rows[name]).p50_ms is None:
         return []
     text = f"A {name} forward"
     if name == "unknown":
         text = "A forward of unknown phase" if len(rows) > 1 else "A forward"
-    text += f" takes {milliseconds(phase['p50_ms'])} ms (p99 {milliseconds(phase['p99_ms'])})."
-    if len(rows) > 1 and phase["time_share"] is not None:
-        text += f" That phase has {phase['time_share']:.0%} of the time."
+    text += f" takes {milliseconds(phase.p50_ms)} ms (p99 {milliseconds(phase.p99_ms)})."
+    if len(rows) > 1 and phase.time_share is not None:
+        text += f" That phase has {phase.time_share:.0%} of the time."
     if bound["verdict"] == "device":
         text += f" Device-bound: {bound['explanation']}"
     return [Finding("time", text, problem=False)]
 
 
-def _table(rows: dict[str, Row]) -> Table:
+def _table(rows: dict[str, PhaseTimes]) -> Table:
     return Table(
         "Phases",
         ("phase", "forwards", "p50 ms", "p99 ms", "max ms", "time", "tokens", "tokens/busy s"),
         [
             (
                 name,
-                whole(row["count"]),
-                *(milliseconds(row[key]) for key in ("p50_ms", "p99_ms", "max_ms")),
-                percent(row["time_share"]),
-                whole(row["tokens"]),
-                whole(row["tokens_per_second"]),
+                whole(row.count),
+                *map(milliseconds, (row.p50_ms, row.p99_ms, row.max_ms)),
+                percent(row.time_share),
+                whole(row.tokens),
+                whole(row.tokens_per_second),
             )
             for name, row in rows.items()
         ],
     )
 
 
-def _lines(rows: dict[str, Row]) -> list[str]:
+def _lines(rows: dict[str, PhaseTimes]) -> list[str]:
     waits = [
-        f"{milliseconds(row['sample_gap_ms'])} ms in {name}"
+        f"{milliseconds(row.sample_gap_ms)} ms in {name}"
         for name, row in rows.items()
-        if (row["sample_gap_ms"] or 0) > _SAMPLE_GAP_SHARE * (row["mean_ms"] or 0)
+        if (row.sample_gap_ms or 0) > _SAMPLE_GAP_SHARE * (row.mean_ms or 0)
     ]
     text = (
         f"Not in these times is the mean wait between the model and sampling: {', '.join(waits)}."

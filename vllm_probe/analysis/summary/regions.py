@@ -1,8 +1,10 @@
 """Where a forward's time goes, and how much of it this configuration cannot time."""
 
-from vllm_probe.analysis.read.database import Database, Row
+from msgspec import Struct
+
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary.phases import main_phase
+from vllm_probe.analysis.summary.phases import Phases
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
@@ -16,25 +18,77 @@ _UNATTRIBUTED_SHARE = 0.5
 _CONTAINERS = ("model.forward", "step.execute")
 
 
-def section(recording: Recording, phases: dict[str, Row], per_call: bool) -> Section:
+class RegionTime(Struct):
+    """A region's means over the forwards of one phase."""
+
+    phase: str
+    region: str
+    forwards: int
+    calls: float
+    total_ms: float
+    self_ms: float | None
+    host_ms: float | None
+    share: float | None
+    scaled: bool
+    per_layer: bool
+
+
+class Basis(Struct):
+    """The forwards that the main phase's shares come from."""
+
+    detail: bool
+    forwards: int
+    p50_ms: float | None
+    first_step: int | None = None
+    last_step: int | None = None
+
+
+class Seen(Struct):
+    """What this configuration can time, and how much of the model's time that leaves unnamed."""
+
+    phase: str | None
+    basis: Basis | None
+    scaled: list[str]
+    unattributed_share: float | None = None
+    mode: str | None = None
+    visible: list[str] | None = None
+    hidden: list[str] | None = None
+    advice: list[str] = []
+
+
+class Regions(Struct):
+    regions: list[RegionTime]
+    visibility: Seen
+
+
+def section(recording: Recording, phases: Phases, per_call: bool) -> Section[Regions]:
     """`per_call` is for `[BI100_PROFILE] name ms` lines, which timer_lines.py shows."""
-    rows = _query(recording.database, list(phases))
-    said = next((each.visibility for each in recording.launches if each.visibility), None)
-    bases = recording.database.rows(
-        """SELECT detail OR NOT automatic AS detail, forwards, p50_ms, first_step, last_step
-        FROM bases WHERE phase = $phase""",
-        phase=main_phase(phases),
+    rows = _query(recording.database, list(phases.phases))
+    bases = recording.database.read(
+        Basis,
+        "SELECT * REPLACE (detail OR NOT automatic AS detail) FROM bases WHERE phase = $phase",
+        phase=phases.main,
     )
-    described = describe(rows, visibility(said, rows, main_phase(phases), next(iter(bases), None)))
+    described = describe(rows, recording.visibility, phases.main, next(iter(bases), None))
     return Section(described.data) if per_call else described
 
 
-def describe(rows: list[Row], seen: Row) -> Section:
-    data = {"regions": rows, "visibility": seen}
-    return Section(data, _findings(rows, seen), _table(rows), _lines(rows, seen))
+def describe(
+    rows: list[RegionTime], said: Visibility | None, phase: str | None, basis: Basis | None
+) -> Section[Regions]:
+    seen = Seen(phase, basis, sorted({row.region for row in rows if row.scaled}))
+    if said:
+        seen.mode, seen.advice = said.mode, said.advice
+        seen.visible, seen.hidden = said.visible, said.hidden
+    model = next((row for row in rows if (row.phase, row.region) == (phase, "model.forward")), None)
+    # Between detail forwards no layer is timed. That is no blind spot of the mode.
+    blind = basis and (basis.detail or seen.hidden)
+    if blind and model and model.self_ms is not None and model.total_ms:
+        seen.unattributed_share = round(model.self_ms / model.total_ms, 6)
+    return Section(Regions(rows, seen), _findings(rows, seen), _table(rows), _lines(rows, seen))
 
 
-def _query(database: Database, phases: list[str]) -> list[Row]:
+def _query(database: Database, phases: list[str]) -> list[RegionTime]:
     """Each phase's regions, over its detail forwards if it has any, and without its cold first."""
     database.run("""
         CREATE OR REPLACE TABLE bases AS
@@ -49,7 +103,8 @@ def _query(database: Database, phases: list[str]) -> list[Row]:
         CREATE OR REPLACE VIEW basis AS
         SELECT phase, kind, regions, basis_ms FROM forwards JOIN bases USING (phase, detail)
         WHERE NOT is_warm OR id NOT IN (SELECT id FROM firsts)""")
-    return database.rows(
+    return database.read(
+        RegionTime,
         f"""
         WITH means AS (
             SELECT phase, region, count(*) AS forwards, avg(count) AS calls,
@@ -68,103 +123,75 @@ def _query(database: Database, phases: list[str]) -> list[Row]:
     )
 
 
-def visibility(
-    said: Visibility | None, rows: list[Row], phase: str | None, basis: Row | None
-) -> Row:
-    """What this configuration can time, and how much of the model's time that leaves unnamed."""
-    model = next((r for r in rows if (r["phase"], r["region"]) == (phase, "model.forward")), None)
-    unattributed = None
-    # Between detail forwards no layer is timed. That is no blind spot of the mode.
-    blind = basis and (basis["detail"] or (said and said.hidden))
-    if blind and model and model["self_ms"] is not None and model["total_ms"]:
-        unattributed = round(model["self_ms"] / model["total_ms"], 6)
-    return {
-        "mode": said.mode if said else None,
-        "visible": said.visible if said else None,
-        "hidden": said.hidden if said else None,
-        "advice": said.advice if said else [],
-        "phase": phase,
-        "unattributed_share": unattributed,
-        "basis": basis,
-        "scaled": sorted({row["region"] for row in rows if row["scaled"]}),
-    }
-
-
-def _findings(rows: list[Row], seen: Row) -> list[Finding]:
+def _findings(rows: list[RegionTime], seen: Seen) -> list[Finding]:
     found = []
     largest = [
-        f"{region_name(row['region'])} {row['share']:.0%}"
+        f"{region_name(row.region)} {row.share:.0%}"
         for row in rows
-        if row["phase"] == seen["phase"]
-        and row["region"] not in _CONTAINERS
-        and (row["share"] or 0) >= 0.05
+        if row.phase == seen.phase and row.region not in _CONTAINERS and (row.share or 0) >= 0.05
     ]
     if largest:
         text = f"The largest parts of a forward: {', '.join(largest[:4])}."
         found.append(Finding("regions", text, problem=False))
-    if (seen["unattributed_share"] or 0) >= _UNATTRIBUTED_SHARE:
-        text = f"{seen['unattributed_share']:.0%} of model.forward is not attributed to a region"
-        text += f" in this mode ({seen['mode']})." if seen["mode"] else "."
-        found.append(Finding("visibility", " ".join([text, *seen["advice"][:1]]), problem=False))
+    if (seen.unattributed_share or 0) >= _UNATTRIBUTED_SHARE:
+        text = f"{seen.unattributed_share:.0%} of model.forward is not attributed to a region"
+        text += f" in this mode ({seen.mode})." if seen.mode else "."
+        found.append(Finding("visibility", " ".join([text, *seen.advice[:1]]), problem=False))
     return found
 
 
-def _table(rows: list[Row]) -> Table:
+def _table(rows: list[RegionTime]) -> Table:
     shown = []
-    for phase in dict.fromkeys(row["phase"] for row in rows):
-        own = [row for row in rows if row["phase"] == phase]
-        shown += [row for row in own if not row["per_layer"]]
-        shown += [row for row in own if row["per_layer"]][:_MAX_LAYERS_SHOWN]
+    for phase in dict.fromkeys(row.phase for row in rows):
+        own = [row for row in rows if row.phase == phase]
+        shown += [row for row in own if not row.per_layer]
+        shown += [row for row in own if row.per_layer][:_MAX_LAYERS_SHOWN]
     return Table(
         "Regions, mean per forward",
         ("phase", "region", "self ms", "share", "total ms", "host ms", "calls", "samples"),
         [
             (
-                row["phase"],
-                row["region"] + (" (scaled)" if row["scaled"] else ""),
-                milliseconds(row["self_ms"]),
-                percent(row["share"]),
-                milliseconds(row["total_ms"]),
-                milliseconds(row["host_ms"]),
-                f"{round(row['calls'], 1):g}",
-                whole(row["forwards"]),
+                row.phase,
+                row.region + (" (scaled)" if row.scaled else ""),
+                milliseconds(row.self_ms),
+                percent(row.share),
+                milliseconds(row.total_ms),
+                milliseconds(row.host_ms),
+                f"{round(row.calls, 1):g}",
+                whole(row.forwards),
             )
             for row in shown
         ],
     )
 
 
-def _lines(rows: list[Row], seen: Row) -> list[str]:
+def _lines(rows: list[RegionTime], seen: Seen) -> list[str]:
     """What the regions do and do not show."""
     lines = []
-    if (basis := seen["basis"]) and not basis["detail"]:
+    if (basis := seen.basis) and not basis.detail:
+        lines.append(f"No {seen.phase} forward here was timed in detail, so none has layer times.")
+    elif basis and basis.p50_ms is not None and basis.first_step is not None:
         lines.append(
-            f"No {seen['phase']} forward here was timed in detail, so none has layer times."
+            f"The {seen.phase} shares are from {counted(basis.forwards, 'forward')} timed in "
+            f"detail, between steps {basis.first_step:,} and {basis.last_step:,}, with a "
+            f"median of {duration(basis.p50_ms)}."
         )
-    elif basis and basis["p50_ms"] is not None and basis["first_step"] is not None:
-        lines.append(
-            f"The {seen['phase']} shares are from {counted(basis['forwards'], 'forward')} timed in "
-            f"detail, between steps {basis['first_step']:,} and {basis['last_step']:,}, with a "
-            f"median of {duration(basis['p50_ms'])}."
-        )
-    if seen["mode"] is not None:
-        visible = ", ".join(seen["visible"]) or "only hand-placed timers"
-        lines.append(f"In this mode ({seen['mode']}) the probe sees {visible}.")
-        if seen["hidden"]:
-            lines.append(f"It cannot see {', '.join(seen['hidden'])}.")
-    if seen["unattributed_share"] is not None:
-        share = percent(seen["unattributed_share"])
-        lines.append(f"Unattributed: {share} of model.forward in {seen['phase']}.")
-    if any(row["region"] == NORMS for row in rows):
+    if seen.mode is not None:
+        visible = ", ".join(seen.visible or ()) or "only hand-placed timers"
+        lines.append(f"In this mode ({seen.mode}) the probe sees {visible}.")
+        if seen.hidden:
+            lines.append(f"It cannot see {', '.join(seen.hidden)}.")
+    if seen.unattributed_share is not None:
+        share = percent(seen.unattributed_share)
+        lines.append(f"Unattributed: {share} of model.forward in {seen.phase}.")
+    if any(row.region == NORMS for row in rows):
         lines.append(
             f"In compiled code, {NORMS} is all that runs between two blocks. {EMBED} and "
             f"{FINAL_NORM} are all before the first and after the last, with the host's time to "
             "enter and leave that code."
         )
-    if seen["scaled"]:
-        lines.append(
-            f"Scaled up from a few layers inside a CUDA graph: {', '.join(seen['scaled'])}."
-        )
-    if any(row["self_ms"] is None and row["share"] is not None for row in rows):
+    if seen.scaled:
+        lines.append(f"Scaled up from a few layers inside a CUDA graph: {', '.join(seen.scaled)}.")
+    if any(row.self_ms is None and row.share is not None for row in rows):
         lines.append("These records have no self times, so the shares of nested regions overlap.")
-    return [*lines, *seen["advice"]]
+    return [*lines, *seen.advice]

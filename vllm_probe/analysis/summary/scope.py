@@ -1,6 +1,8 @@
 """How much was read, and the period that it covers."""
 
-from vllm_probe.analysis.read.database import Row
+from msgspec import Struct
+
+from vllm_probe.analysis.read.history import Coarseness
 from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
@@ -8,17 +10,28 @@ from vllm_probe.formats.rollup import DAY_S, HOUR_S
 from vllm_probe.wording import iso_time
 
 
-def section(recording: Recording) -> Section:
-    return describe(measure_scope(recording))
+class Covered(Struct):
+    start: str | None
+    end: str | None
+    seconds: float
 
 
-def describe(data: Row) -> Section:
-    rate = data["tokens_per_second"]
-    lines = [f"{rate:,.1f} tokens/s were computed, prompts included."] if rate else []
-    return Section(data, lines=[describe_scope(data), *lines])
+class Scope(Struct, kw_only=True):
+    records: int
+    skipped: int = 0
+    duplicates: int = 0
+    timer_lines: int = 0
+    runs: int
+    period: Covered | None
+    sampled: bool = False
+    coverage: float | None = None
+    tokens_per_second: float | None
+    rollups: Coarseness | None = None
+    lost: list[dict[str, object]]
+    notes: list[str]
 
 
-def measure_scope(recording: Recording) -> Row:
+def measure_scope(recording: Recording) -> Scope:
     counts = recording.database.row("""
         SELECT count(*) FILTER (kind = 'record') AS records,
             count(*) FILTER (kind = 'timer') AS timer_lines,
@@ -36,45 +49,45 @@ def measure_scope(recording: Recording) -> Row:
     period, rate = None, None
     if counts["first_us"] is not None:
         seconds = counts["period_us"] / 1e6
-        start, end = iso_time(counts["first_us"]), iso_time(counts["last_us"])
-        period = {"start": start, "end": end, "seconds": seconds}
+        period = Covered(iso_time(counts["first_us"]), iso_time(counts["last_us"]), seconds)
         kept_s = recording.kept_seconds(counts["last_us"], seconds)
         if kept_s and work["tokens"] and not recording.sampled and not work["incomplete"]:
             rate = round(work["tokens"] / kept_s, 6)
-    return {
-        "records": counts["records"],
-        "skipped": recording.skipped,
-        "duplicates": recording.duplicates,
-        "timer_lines": counts["timer_lines"],
-        "runs": work["runs"],
-        "period": period,
-        "sampled": recording.sampled,
-        "coverage": recording.coverage,
-        "tokens_per_second": rate,
-        "rollups": None,
-        "lost": [lost.as_json() for lost in recording.losses],
-        "notes": recording.notes,
-    }
+    return Scope(
+        records=counts["records"],
+        skipped=recording.skipped,
+        duplicates=recording.duplicates,
+        timer_lines=counts["timer_lines"],
+        runs=work["runs"],
+        period=period,
+        sampled=recording.sampled,
+        coverage=recording.coverage,
+        tokens_per_second=rate,
+        lost=[lost.as_json() for lost in recording.losses],
+        notes=recording.notes,
+    )
 
 
-def describe_scope(data: Row) -> str:
-    """What `measure_scope` gave, in a sentence or two."""
-    if data["timer_lines"]:
-        text = f"{data['timer_lines']:,} timer lines, which have no phases, shapes or steps"
+def describe(data: Scope) -> Section[Scope]:
+    """Its first line says what was read."""
+    if data.timer_lines:
+        text = f"{data.timer_lines:,} timer lines, which have no phases, shapes or steps"
     else:
-        text = f"{data['records']:,} records"
-    if data["runs"] > 1:
-        text += f" from {data['runs']} runs"
-    if period := data["period"]:
-        text += f", {period['start']} to {period['end']} ({_length(period['seconds'])})."
+        text = f"{data.records:,} records"
+    if data.runs > 1:
+        text += f" from {data.runs} runs"
+    if period := data.period:
+        text += f", {period.start} to {period.end} ({_length(period.seconds)})."
     else:
         text += "; the period is unknown, as they have no time."
-    if data["sampled"]:
+    if data.sampled and data.coverage is not None:
         text += (
-            f" Sampled: the input has {100 * data['coverage']:.3g}% of the steps, so counts are "
+            f" Sampled: the input has {100 * data.coverage:.3g}% of the steps, so counts are "
             "partial and rare events may be missing."
         )
-    return text
+    rate = data.tokens_per_second
+    lines = [f"{rate:,.1f} tokens/s were computed, prompts included."] if rate else []
+    return Section(data, lines=[text, *lines])
 
 
 def _length(seconds: float) -> str:

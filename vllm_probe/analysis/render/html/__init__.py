@@ -43,8 +43,9 @@ def render(summary: Summary, recording: Recording, paths: Sequence[str], script:
         *_details(recording, summary),
         "" if has_cause else crash.section(crashed),
     ]
-    # The other notes name directories on the author's machine.
-    notes = [note for note in recording.notes if note not in recording.inputs.notes]
+    # These notes name directories on the author's machine.
+    private = recording.inputs.chosen + recording.inputs.notes
+    notes = [note for note in recording.notes if note not in private]
     about = paragraphs(*summary.scope.lines, *notes)
     if selected := recording.selection.describe():
         about += f'<p id="selection">This page shows only what {text(selected)} selects.</p>'
