@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """What the probe costs a worker's threads, against the obvious way; and its memory over time.
 
-The probe runs whole, with its threads, files and metrics. The model does nothing and so do the
-CUDA events, so all that is measured is the profiler's own Python.
+The probe runs whole, with its threads, files, metrics and rollups. The model does nothing and so do
+the CUDA events, so all that is measured is the profiler's own Python.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -24,8 +25,9 @@ import torch  # noqa: F401  A worker has it, and each timer asks it whether Dyna
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import vllm_probe
-from tests.rig import ProbedWorker, decode_step
+from tests.rig import ProbedWorker, decode_step, read_series
 from vllm_probe.adapters import batch
+from vllm_probe.formats import layout
 from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.structure import Seam
@@ -145,9 +147,8 @@ def paced_us(step, forwards):
 
 def catch_up(worker):
     """Have the ring read and the file written now, as the next batch would."""
-    agent = worker.agent
-    agent.thread.call(agent.features.state, agent.export_now)
-    agent.folder.call(agent.features.files, bool, 60)
+    worker.export()
+    worker.wait_for_files()
 
 
 def compare(title, worker, body, forwards, rounds, measure=thread_us):
@@ -215,6 +216,8 @@ def main():
     parser.add_argument("--forwards", type=int, default=1_000_000, help="for memory; 0 to skip")
     options = parser.parse_args()
     log_like_vllm()
+    # As vLLM does once it has started. One collection of torch's objects would outweigh a round.
+    gc.freeze()
     with (
         tempfile.TemporaryDirectory() as directory,
         ProbedWorker(CudaClock(FREE_CUDA, 0), directory) as worker,
@@ -230,6 +233,9 @@ def main():
             memory(worker, options.forwards)
         rows = worker.agent.counters.samples()
         lost = [row for row in rows if row["name"] in ("dropped_total", "errors_total")]
+        worker.save()
+        rollups = read_series(worker.folder, layout.ROLLUPS)
+        assert any(each["series"] == layout.RECORDS for each in rollups), "nothing was rolled up"
         print("Dropped or failed:", lost or "nothing")
 
 

@@ -20,7 +20,8 @@ SINCE_MODEL_BEGAN, UNTIL_MODEL_ENDS = 4, 5
 Value = bool | int | str
 
 
-@dataclass(frozen=True, slots=True)
+# Compared by identity, which makes a forward's edges quick to look up.
+@dataclass(frozen=True, slots=True, eq=False)
 class Edge:
     """One end of a region, or a call of it that a graph holds no events for."""
 

@@ -15,7 +15,7 @@ from vllm_probe.timing import steps, tape
 from vllm_probe.timing.clocks import cuda_clock
 from vllm_probe.timing.ring import DETAIL, ROWS, Batch
 from vllm_probe.timing.steps import EXECUTE_EDGE, SAMPLE_EDGE
-from vllm_probe.timing.tally import tally
+from vllm_probe.timing.tally import Timeline, tally
 from vllm_probe.timing.tape import CLOSE, OPEN, Edge, make_timer
 
 
@@ -173,7 +173,8 @@ def test_detail_is_chosen_for_each_phase_apart(rig, every, expected):
 def test_self_times_add_up_whatever_the_order_of_marks_and_times(moves):
     marks = [(Edge(OPEN if opens else CLOSE, name), 0, ms) for name, opens, ms in moves]
     closings = [(Edge(CLOSE, name), 0, 50) for name in "abc" * len(moves)]
-    regions = tally([(Edge(OPEN, "all"), 0, 0), *marks, *closings, (Edge(CLOSE, "all"), 0, 60)])
+    marks = [(Edge(OPEN, "all"), 0, 0), *marks, *closings, (Edge(CLOSE, "all"), 0, 60)]
+    regions = tally(Timeline(*zip(*marks, strict=True)))
     assert sum(self_ns for _, _, self_ns, *_ in regions.values()) == 60
     assert all(0 <= self_ns <= total_ns for _, total_ns, self_ns, *_ in regions.values())
 
