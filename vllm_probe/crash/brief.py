@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm_probe.crash.chain import innermost_frames
 from vllm_probe.crash.classify import telling_line
 from vllm_probe.crash.diagnosis import diagnose_bundle
 from vllm_probe.redact.redactor import redact_secrets
-from vllm_probe.stacks import parse_frame, shorten
+from vllm_probe.stacks import shorten
 
 # It comes before JSON in the log. `explain` reads that, so that the sentences are free to change.
 FAILURE_TAG = "[VLLM_PROBE_FAILURE] "
@@ -142,13 +143,8 @@ def _who(bundle: dict[str, Any]) -> str:
 
 def _place(traceback: list[str]) -> str:
     """The last three frames of the innermost cause."""
-    frames = []
-    for line in traceback:
-        if frame := parse_frame(line):
-            frames.append(str(frame._replace(file=shorten(frame.file)[-70:])))
-        elif frames and not line.startswith(" "):
-            break
-    return " < ".join(frames[:-4:-1])
+    last = [frame for frame, _ in innermost_frames(traceback)[-3:]]
+    return " < ".join(str(each._replace(file=shorten(each.file)[-70:])) for each in reversed(last))
 
 
 def describe_batch(batch: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_probe.crash.chain import traceback_lines
 from vllm_probe.crash.classify import classify_crash
@@ -20,12 +20,11 @@ from vllm_probe.crash.reserve import write_into_reserve
 from vllm_probe.crash.size import encode, fit
 from vllm_probe.formats.files import write_whole
 from vllm_probe.redact.redactor import Redactor, text_of
-from vllm_probe.redact.signals import raise_if_from_signal
+from vllm_probe.redact.signals import raise_if_from_signal, suppress_all_but_signals
 
 logger = logging.getLogger(__name__)
 
 _TAIL_ROWS = 50
-_T = TypeVar("_T")
 
 
 def build_crash_bundle(
@@ -74,13 +73,16 @@ def assemble(
         "config": {},
     }
     try:
-        rows: list[Any] = _attempt(lambda: _last_rows(metrics), [])
+        rows: list[Any] = []
+        with suppress_all_but_signals():
+            rows = _last_rows(metrics)
         redactor = Redactor(config, rows)
         cut: list[str] = []
 
         def add(key: str, read: Callable[[], Any]) -> None:
             cuts = redactor.cuts
-            bundle[key] = _attempt(read, bundle[key])
+            with suppress_all_but_signals():
+                bundle[key] = read()
             if redactor.cuts > cuts:
                 cut.append(key)
 
@@ -143,14 +145,6 @@ def _made_safe(bundle: Mapping[str, Any]) -> dict[str, Any]:
         if redactor.cuts > cuts:
             cut += part or ["further keys"]
     return fit(safe, cut)
-
-
-def _attempt(read: Callable[[], _T], otherwise: _T) -> _T:
-    try:
-        return read()
-    except BaseException as error:
-        raise_if_from_signal(error)
-        return otherwise
 
 
 def _describe(

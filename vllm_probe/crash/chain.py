@@ -4,9 +4,11 @@ import linecache
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from vllm_probe.redact.redactor import Redactor
 from vllm_probe.redact.signals import suppress_all_but_signals
+from vllm_probe.stacks import Frame, parse_frame
 
 TRACEBACK_START = "Traceback (most recent call last):"
 BETWEEN_CAUSES = "The above exception led to the following one:"
@@ -52,6 +54,17 @@ def traceback_lines(
         message = redactor.text(message_of(link), 4_000)
         lines += f"{type(link).__name__}: {message}".splitlines()
     return lines
+
+
+def innermost_frames(lines: list[str]) -> list[tuple[Frame, str]]:
+    """The frames of a saved traceback's innermost cause, each with its line of code, if any."""
+    frames = []
+    for line, following in pairwise([*lines, ""]):
+        if frame := parse_frame(line):
+            frames.append((frame, following.strip() if following.startswith("    ") else ""))
+        elif frames and not line.startswith(" "):
+            break
+    return frames
 
 
 def _frames(error: BaseException) -> Iterator[str]:

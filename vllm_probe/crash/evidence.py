@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
 
 from vllm_probe.crash.brief import describe_threads, error_line, process_name, sentence
+from vllm_probe.crash.chain import innermost_frames
 from vllm_probe.crash.death import diagnose, read_fatal_stack
 from vllm_probe.crash.diagnosis import diagnose_bundle, diagnose_error
 from vllm_probe.crash.finding import MAX_EVIDENCE, Finding
@@ -20,7 +20,6 @@ from vllm_probe.formats.bundle import Bundle, Stacks
 from vllm_probe.formats.heartbeat import Heartbeat
 from vllm_probe.formats.state import State
 from vllm_probe.redact.redactor import redact_secrets
-from vllm_probe.stacks import parse_frame, shorten
 
 
 @dataclass
@@ -44,9 +43,8 @@ class SavedEvidence:
             elif bundle.event == "nan":
                 self.survived.append(evidence)
             else:
-                self._add(
-                    evidence, excusable=bundle.event == "error" and may_follow_a_stop(evidence)
-                )
+                excusable = bundle.event == "error" and may_follow_a_stop(evidence)
+                self._add(evidence, excusable=excusable)
                 self.notes += _unread_stacks(bundle.stacks)
 
     def add_fatal_stacks(
@@ -156,14 +154,10 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
 
 def _raised_at(traceback: list[str]) -> str | None:
     """The last frame of the innermost cause, with its line of code."""
-    found = None
-    for line, following in pairwise(traceback):
-        if frame := parse_frame(line):
-            code = f": {following.strip()}" if following.startswith("    ") else ""
-            found = f"{frame._replace(file=shorten(frame.file))}{code}"
-        elif found and not line.startswith(" "):
-            break
-    return found
+    if not (frames := innermost_frames(traceback)):
+        return None
+    frame, code = frames[-1]
+    return f"{frame}: {code}" if code else str(frame)
 
 
 def _of_fatal_stack(path: Path, stack: str, state: State | None, unix_s: float) -> Evidence:

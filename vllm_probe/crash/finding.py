@@ -94,23 +94,25 @@ class Verdict:
         return self.cause.rank if self.cause else None
 
     @property
+    def finding(self) -> Finding | None:
+        """What the verdict is about: its cause, or else its concern."""
+        return self.cause or self.concern
+
+    @property
     def evidence(self) -> str | None:
-        finding = self.cause or self.concern
+        finding = self.finding
         return one_line(" ".join(finding.evidence.splitlines()), 1_000) if finding else None
 
     @property
     def advice(self) -> list[str]:
-        finding = self.cause or self.concern
-        return list(finding.advice) if finding else []
+        return list(self.finding.advice) if self.finding else []
 
     def describe(self) -> str:
         """The verdict in one line."""
-        if self.cause:
-            return self.cause.describe()
         if self.concern and self.concern.kind == "unfinished" and self.concern.stage:
             return f"never became ready: it was {STAGES[self.concern.stage]}"
-        if self.concern:
-            return self.concern.describe()
+        if self.finding:
+            return self.finding.describe()
         if self.status == "running":
             return f"was running when last written, at {self.last_written}"
         return "stopped normally" if self.status == "stopped" else "no evidence of a failure"

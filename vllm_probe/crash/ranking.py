@@ -53,6 +53,15 @@ class Evidence:
     exit_code: int | None = None
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """The verdict on one launch, or on one start in a log, and how directly it names a cause."""
+
+    name: str
+    verdict: Verdict
+    weight: Weight = Weight.CAUSE
+
+
 _Evidence = TypeVar("_Evidence", bound=Evidence)
 
 

@@ -4,6 +4,7 @@ No builder raises, enters torch's allocator, or touches the launch folder, which
 """
 
 import json
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,17 +25,6 @@ from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.state import State
 from vllm_probe.redact.messages import safe_message
 from vllm_probe.redact.redactor import text_of
-
-__all__ = [
-    "HUNG_AT_STOP_S",
-    "Origin",
-    "RankStacks",
-    "death_bundle",
-    "error_bundle",
-    "hang_bundle",
-    "nan_bundle",
-    "note_finished",
-]
 
 # A forward that is older than this at a stop, and never finishes, is a hang.
 HUNG_AT_STOP_S = 10
@@ -172,11 +162,8 @@ def note_finished(path: Path, seconds: float) -> None:
 
 
 def _world_size(config: dict[str, Any]) -> int:
-    size = 1
-    for kind in ("tensor", "pipeline", "data"):
-        degree = config.get(f"{kind}_parallel_size")
-        size *= degree if isinstance(degree, int) else 1
-    return size
+    degrees = (config.get(f"{kind}_parallel_size") for kind in ("tensor", "pipeline", "data"))
+    return math.prod(degree for degree in degrees if isinstance(degree, int))
 
 
 def _blame(stuck: RankStacks | None, ranks: list[RankStacks]) -> str:

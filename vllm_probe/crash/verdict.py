@@ -13,7 +13,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.bundle import Bundle
 from vllm_probe.formats.heartbeat import Heartbeat, is_running, liveness, mark_ended
 from vllm_probe.formats.launch import Launch, Stopping
-from vllm_probe.formats.reading import Format, read_matching
+from vllm_probe.formats.reading import read_matching, read_or_none
 from vllm_probe.formats.state import State
 
 # A shared directory also holds other servers' launches.
@@ -23,18 +23,14 @@ MAX_EARLIER_LAUNCHES = 16
 def launch_verdict(folders: list[Path]) -> Verdict:
     """`folders` belong to one engine, one for each node."""
     notes: list[str] = []
-
-    def read(format: type[Format], pattern: str) -> dict[Path, Format]:
-        found = [read_matching(format, folder, pattern, notes) for folder in folders]
-        return {path: saved for each in found for path, saved in each.items()}
-
     # The locks come first: a launch that stops while it is being read must show its stop mark.
     lives = {folder: liveness(folder) for folder in folders}
     ended = [folder for folder in folders if lives[folder] == "ended"]
     all_ended = len(ended) == len(folders)
-    states, heartbeats = read(State, layout.STATES), read(Heartbeat, layout.HEARTBEAT)
-    evidence = SavedEvidence(_stop_unix_s(folders, read(Stopping, layout.STOPPING)), notes)
-    bundles = read(Bundle, layout.BUNDLES)
+    states = read_matching(State, folders, layout.STATES, notes)
+    heartbeats = read_matching(Heartbeat, folders, layout.HEARTBEAT, notes)
+    evidence = SavedEvidence(_stop_unix_s(folders, notes), notes)
+    bundles = read_matching(Bundle, folders, layout.BUNDLES, notes)
     evidence.add_bundles(bundles)
     stacks = [path for folder in folders for path in sorted(folder.glob(layout.FATAL_STACKS))]
     evidence.add_fatal_stacks(stacks, states, heartbeats.values())
@@ -66,10 +62,8 @@ def launch_verdict(folders: list[Path]) -> Verdict:
 
     unread = [p for f in folders for p in sorted(f.glob(layout.BUNDLES)) if p not in bundles]
     if unread and not evidence.fatal:
-        finding = Finding(
-            "other", "It left a crash bundle that cannot be read.", source=str(unread[0])
-        )
-        evidence.fatal.append(Evidence(finding, Weight.ECHO))
+        text = "It left a crash bundle that cannot be read."
+        evidence.fatal.append(Evidence(Finding("other", text, source=str(unread[0])), Weight.ECHO))
     if "running" in lives.values():
         notes.append("Some of its processes are still running.")
     age_s = max(map(forward_age_s, states.values()), default=0)
@@ -113,11 +107,12 @@ def previous_failure(folder: Path) -> str | None:
 
 
 def _head_host(folder: Path) -> str | None:
-    launches = read_matching(Launch, folder, layout.LAUNCH).values()
-    return next((launch.head_host for launch in launches), None)
+    launch = read_or_none(Launch, folder / layout.LAUNCH)
+    return launch.head_host if launch else None
 
 
-def _stop_unix_s(folders: list[Path], marks: Mapping[Path, Stopping]) -> float | None:
+def _stop_unix_s(folders: list[Path], notes: list[str]) -> float | None:
+    marks = read_matching(Stopping, folders, layout.STOPPING, notes)
     # A full disk can leave a mark empty, and then the file's own time is that of the stop.
     paths = [path for folder in folders for path in folder.glob(layout.STOPPING)]
     times_s = [marks[p].time_unix_us / 1e6 if p in marks else p.stat().st_mtime for p in paths]

@@ -41,11 +41,9 @@ def named_fabric(gpu: str, link: Link, world_size: int) -> Fabric:
     least, most = possible_ceilings(gpu, link, world_size)
     if least < most:
         return Fabric(gpu, link, most, least_ceiling=least)
-    return (
-        look_up_fabric(gpu, link, world_size)
-        if expected_bandwidth(gpu, link)
-        else Fabric(gpu, link, most)
-    )
+    if expected_bandwidth(gpu, link):
+        return look_up_fabric(gpu, link, world_size)
+    return Fabric(gpu, link, most)
 
 
 def detect_fabric(ranks: list[GpuLinks]) -> Fabric:

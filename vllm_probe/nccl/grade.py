@@ -54,15 +54,18 @@ _NO_GPU = [
 
 
 def unfinished(reason: str, world_size: int) -> Check:
-    """Make the result of a check that failed or hung."""
-    return Check(
-        source="command",
-        status="MAJOR",
-        reason=reason,
-        likely_causes=_UNFINISHED,
-        world_size=world_size,
-        sizes=[],
-    )
+    """The result of a measurement that failed or hung."""
+    return _failed(reason, _UNFINISHED, source="command", world_size=world_size)
+
+
+def failed_test(error: str, **facts: Any) -> Check:
+    """The result of an nccl-tests run that ended in this error."""
+    causes = _NO_GPU if "CUDA failure" in error else _UNFINISHED[:-1]
+    return _failed(f"The test failed: {error}", causes, source="nccl-tests", **facts)
+
+
+def _failed(reason: str, causes: list[str], **facts: Any) -> Check:
+    return Check(status="MAJOR", reason=reason, likely_causes=causes, sizes=[], **facts)
 
 
 def grade_measured(ranks: list[GpuLinks], timings: list[Timing], **facts: Any) -> Check:
@@ -111,12 +114,6 @@ def _grade_either(fabric: Fabric, timings: list[Timing], **facts: Any) -> Check:
         f"{hint}`vllm-probe nccl-check` on the node itself asks NVML."
     )
     return grade(Fabric(fabric.gpu, fabric.link, unknown=unknown), timings, **facts)
-
-
-def failed_test(error: str) -> dict[str, Any]:
-    """The fields of a check whose nccl-tests run ended in this error."""
-    causes = _NO_GPU if "CUDA failure" in error else _UNFINISHED[:-1]
-    return {"status": "MAJOR", "reason": f"The test failed: {error}", "likely_causes": causes}
 
 
 def _size(fabric: Fabric, timing: Timing, world_size: int) -> Size:

@@ -103,15 +103,7 @@ def grade_output(output: Output, gpu: str | None, link: Link) -> Check:
     ranks = [rank for _, rank in sorted(output.ranks.items())]
     gpu = gpu or (ranks[0].gpu if ranks else None)
     if output.error:
-        check = Check(
-            source="nccl-tests",
-            world_size=len(ranks),
-            gpu=gpu,
-            link=link,
-            ranks=ranks,
-            sizes=[],
-            **failed_test(output.error),
-        )
+        check = failed_test(output.error, world_size=len(ranks), gpu=gpu, link=link, ranks=ranks)
         with suppress(ValueError):
             check.sizes = grade_output(replace(output, error=None), gpu, link).sizes
         return check

@@ -1,12 +1,8 @@
 """Formats a check's result for the log and the terminal."""
 
-from __future__ import annotations
-
 from decimal import Decimal
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from vllm_probe.formats.check import Check
+from vllm_probe.formats.check import Check
 
 
 def describe(check: Check) -> str:

@@ -9,7 +9,8 @@ from tests.unit.crash.launches import Folder, forward, stack, state, strict_json
 from vllm_probe.analysis.explain import explain
 from vllm_probe.crash import serving, write_crash_bundle
 from vllm_probe.crash.brief import brief
-from vllm_probe.crash.serving import RankStacks, death_bundle, error_bundle, hang_bundle
+from vllm_probe.crash.serving import death_bundle, error_bundle, hang_bundle
+from vllm_probe.crash.stacks import RankStacks
 from vllm_probe.formats import layout
 from vllm_probe.formats.bundle import Bundle
 

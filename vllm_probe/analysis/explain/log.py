@@ -1,16 +1,28 @@
 """The verdict on a server from its log alone, with or without the probe."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from vllm_probe.analysis.explain.reports import LogEvidence, evidence_of
-from vllm_probe.analysis.explain.scan import Stretch, scan
-from vllm_probe.analysis.explain.silent import refused_requests, silent_failure, unfinished_start
+from vllm_probe.analysis.explain.evidence import LogEvidence, evidence_of
+from vllm_probe.analysis.explain.scan import Start, scan
+from vllm_probe.analysis.explain.silent import (
+    refused_requests,
+    signs_of_a_hang,
+    silent_failure,
+    unfinished_start,
+)
 from vllm_probe.analysis.read.lines import LogLine
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.diagnosis import diagnose_error
 from vllm_probe.crash.finding import Finding, Verdict
-from vllm_probe.crash.ranking import Evidence, Weight, conclude, first_cause, may_follow_a_stop
+from vllm_probe.crash.ranking import (
+    Evidence,
+    Outcome,
+    Weight,
+    conclude,
+    first_cause,
+    may_follow_a_stop,
+)
 from vllm_probe.redact.redactor import redact_secrets
 
 _EFFECTS = (Weight.LOST_PEER, Weight.UNNAMED_DEATH, Weight.ECHO)
@@ -18,74 +30,50 @@ _EFFECTS = (Weight.LOST_PEER, Weight.UNNAMED_DEATH, Weight.ECHO)
 _NCCL_SAYS_NO_MORE = ("nccl_setup", "collective_failed")
 
 
-@dataclass(frozen=True)
-class LogVerdict:
-    verdict: Verdict
-    first_line: int
-    weight: Weight = Weight.ECHO
-
-
-def log_verdicts(lines: Iterable[LogLine], name: str) -> list[LogVerdict]:
+def judge_log(lines: Iterable[LogLine], name: str) -> list[Outcome]:
     """Judge each start in the log, oldest first. None is found in what is no log of vLLM's."""
-    return [_judge(stretch, name) for stretch in scan(lines) if stretch.recognised]
+    judged = [(start.first_line, *_judge(start)) for start in scan(lines, name) if start.recognised]
+    return [
+        Outcome(f"{name}, from line {first_line}" if len(judged) > 1 else name, verdict, weight)
+        for first_line, verdict, weight in judged
+    ]
 
 
-def _judge(stretch: Stretch, name: str) -> LogVerdict:
-    course, notes = stretch.course, list[str]()
-    fatal, survived = _sort_out(stretch, name)
+def _judge(start: Start) -> tuple[Verdict, Weight]:
+    timeline, notes = start.timeline, list[str]()
+    fatal, survived = _sort_out(start)
     nans: list[Evidence] = [each for each in survived if each.report.kind == "nan"]
     others = [each.report for each in survived if each.report.kind != "nan"]
-    if count := stretch.other_errors + len(others):
+    if count := start.other_errors + len(others):
         notes.append(f"Errors that did not end the server: {count:,}.")
-    ready = True if course.ready else False if course.has_start else None
+    ready = True if timeline.ready else False if timeline.has_start else None
 
     if fatal:
         first = first_cause(fatal)
-        found, weight = _with_first_cause(first, fatal, stretch, name), first.weight
+        found, weight = _with_first_cause(first, fatal, start), first.weight
         if weight in _EFFECTS and not first.finding.quotes_cause:
             notes.append(
                 "This log shows only the effects. The cause is in an earlier part of it, in "
                 "another node's log, or was a kill that logged nothing."
             )
-        if _is_beside_a_live_server(first, stretch):
+        if _is_beside_a_live_server(first, start):
             notes.append("Lines from a serving vLLM follow, so another one writes to this log too.")
             ready = False
         if first.finding.stage:
             ready = first.finding.stage == "serving"
-    elif silent := silent_failure(stretch, name):
+    elif silent := silent_failure(start):
         found, weight = [silent], silent.weight
     else:
         found, weight = [], Weight.ECHO
-        if waiting := course.waiting:
-            notes.append(
-                f"At line {waiting.number} a process had been waiting a minute for another, and "
-                "no tokens were logged afterwards: a long compile, or a hang."
-            )
-        elif still := next(iter(course.standstills.values()), None):
-            notes.append(
-                f"Its last figures, from line {still.first.number}, show running requests and no "
-                "tokens: a long prefill, requests that were just aborted, or the start of a hang."
-            )
-    verdict = conclude(found, nans, "stopped" if course.stops else "unknown", notes)
-    last_error = stretch.last_other_error or next(
-        (
-            each
-            for each in reversed(others)
-            if not course.announced or course.announced < each.order
-        ),
-        None,
-    )
-    concern = (
-        None
-        if verdict.cause
-        else unfinished_start(stretch, name) or refused_requests(stretch, last_error, name)
-    )
-    return LogVerdict(replace(verdict, concern=concern, ready=ready), stretch.first_line, weight)
+        notes += signs_of_a_hang(timeline)
+    verdict = conclude(found, nans, "stopped" if timeline.stops else "unknown", notes)
+    concern = None if verdict.cause else unfinished_start(start) or refused_requests(start, others)
+    return replace(verdict, concern=concern, ready=ready), weight
 
 
-def _sort_out(stretch: Stretch, name: str) -> tuple[list[LogEvidence], list[LogEvidence]]:
+def _sort_out(start: Start) -> tuple[list[LogEvidence], list[LogEvidence]]:
     """The errors that ended the server or followed from that, and those that it survived."""
-    found = [evidence_of(report, stretch.course, name) for report in stretch.reports]
+    found = [evidence_of(report, start) for report in start.reports]
     ended_at = [
         e.report.order for e in found if e.report.form == "fatal" and e.weight is Weight.CAUSE
     ]
@@ -93,56 +81,56 @@ def _sort_out(stretch: Stretch, name: str) -> tuple[list[LogEvidence], list[LogE
     survived: list[LogEvidence] = []
     ends_server = False
     for each in found:
-        if _survived(each, stretch, max(ended_at, default=0)):
+        if _survived(each, start, max(ended_at, default=0)):
             survived.append(each)
         # A server that is failing stops its own children, so that stop excuses nothing.
-        elif ends_server or not _part_of_stopping(each, stretch):
+        elif ends_server or not _part_of_stopping(each, start):
             fatal.append(each)
-            ends_server = ends_server or _ends_server(each, stretch)
+            ends_server = ends_server or _ends_server(each, start)
     return (fatal, survived) if ends_server else ([], survived + fatal)
 
 
-def _ends_server(each: LogEvidence, stretch: Stretch) -> bool:
+def _ends_server(each: LogEvidence, start: Start) -> bool:
     report = each.report
     if each.weight is not Weight.LONE_LINE and report.form != "caught":
         return True
-    if stretch.course.ready or diagnose_error(report.texts, "refused", by_wording=True):
+    if start.timeline.ready or diagnose_error(report.texts, "refused", by_wording=True):
         return False
     # A logger's line may be about a request, unless it is a known cause of a failed start.
     return each.finding.quotes_cause or not report.line.level
 
 
-def _survived(each: LogEvidence, stretch: Stretch, last_fatal: int) -> bool:
-    report, kind, course = each.report, each.finding.kind, stretch.course
-    if report.event == "nan" or (report.kind == "hang" and stretch.hang_ended > report.order):
+def _survived(each: LogEvidence, start: Start, last_fatal: int) -> bool:
+    report, kind, timeline = each.report, each.finding.kind, start.timeline
+    if report.event == "nan" or (report.kind == "hang" and start.hang_ended > report.order):
         return True
     if report.form in ("printed", "caught", "single"):
         # Another rank may get further after this one has failed, but the whole server cannot.
-        if (course.ready or 0) > report.order and (course.announced or report.form != "single"):
+        if (timeline.ready or 0) > report.order and (timeline.announced or report.form != "single"):
             return True
-        if kind == "other" and (course.advanced_after(report.order) or last_fatal > report.order):
+        if kind == "other" and (timeline.advanced_after(report.order) or last_fatal > report.order):
             # A worker's error may have lost its heading, and is then repeated by its parent.
-            return each.finding.rank is None or bool(course.ready)
-    if _is_beside_a_live_server(each, stretch):
+            return each.finding.rank is None or bool(timeline.ready)
+    if _is_beside_a_live_server(each, start):
         return False
     # The first figure after an error may count tokens from before it. A device's failure stands,
     # since the tokens may be another data-parallel engine's.
-    went_on = len(course.progress) == 2 and course.progress[0] > report.order
+    went_on = len(timeline.progress) == 2 and timeline.progress[0] > report.order
     return went_on and (report.form == "single" or kind in ("other", "hang", "timeout", "compile"))
 
 
-def _is_beside_a_live_server(each: LogEvidence, stretch: Stretch) -> bool:
+def _is_beside_a_live_server(each: LogEvidence, start: Start) -> bool:
     """A start that failed, and then serving with no start of its own."""
-    course, report = stretch.course, each.report
-    serves_later = (course.ready or 0) > report.order and course.announced is None
-    is_start = course.has_start or (each.finding.quotes_cause and each.finding.stage != "serving")
+    timeline, report = start.timeline, each.report
+    serves_later = (timeline.ready or 0) > report.order and timeline.announced is None
+    is_start = timeline.has_start or (each.finding.quotes_cause and each.finding.stage != "serving")
     return report.form == "fatal" and serves_later and is_start
 
 
-def _part_of_stopping(each: LogEvidence, stretch: Stretch) -> bool:
+def _part_of_stopping(each: LogEvidence, start: Start) -> bool:
     """Told to stop, vLLM kills its own processes, and those still alive log that as errors."""
-    course, report = stretch.course, each.report
-    stop = course.stops.get(report.line.source, course.stops.get(None))
+    timeline, report = start.timeline, each.report
+    stop = timeline.stops.get(report.line.source, timeline.stops.get(None))
     if stop is None or report.order <= stop or report.form == "summary":
         return False
     if report.form == "outside":
@@ -154,15 +142,13 @@ def _part_of_stopping(each: LogEvidence, stretch: Stretch) -> bool:
         # The next start may fail before it has logged a line.
         if is_own and each.finding.stage == "arguments":
             return False
-        return not is_own or bool(course.progress) or "zmq" in each.finding.evidence
+        return not is_own or bool(timeline.progress) or "zmq" in each.finding.evidence
     return may_follow_a_stop(each)
 
 
-def _with_first_cause(
-    first: LogEvidence, fatal: list[LogEvidence], stretch: Stretch, name: str
-) -> list[Evidence]:
+def _with_first_cause(first: LogEvidence, fatal: list[LogEvidence], start: Start) -> list[Evidence]:
     """A log repeats an error many times. Keep one of each kind for each process."""
-    cause = _add_details(first, fatal, stretch, name)
+    cause = _add_details(first, fatal, start)
     distinct: dict[tuple[str, str], Evidence] = {
         (cause.kind, cause.who): replace(first, finding=cause)
     }
@@ -172,21 +158,19 @@ def _with_first_cause(
     return list(distinct.values())
 
 
-def _add_details(
-    first: LogEvidence, found: list[LogEvidence], stretch: Stretch, name: str
-) -> Finding:
+def _add_details(first: LogEvidence, found: list[LogEvidence], start: Start) -> Finding:
     """Add what other lines know about the same cause."""
     cause = first.finding
     # With NCCL_DEBUG, the reason for an "unhandled system error" is in a warning before it.
-    for line in stretch.nccl_warnings if cause.kind == "nccl" else ():
+    for line in start.nccl_warnings if cause.kind == "nccl" else ():
         kind, text = classify_crash(line.text), redact_secrets(line.text[:2_000])
         kind = kind if kind in ("shm", "oom", "hardware") else cause.kind
         diagnosis = diagnose_error([text], kind, stage=cause.stage)
         says_more = diagnosis and diagnosis.cause.name not in _NCCL_SAYS_NO_MORE
         # It also warns of optional libraries that it did not find.
         if says_more and line.number <= first.report.line.number and "cannot open" not in text:
-            cause = replace(cause, kind=kind, evidence=text, source=f"{name}:{line.number}")
-            return cause.diagnosed(diagnosis, cause.stage, stretch.course.settings)
+            cause = replace(cause, kind=kind, evidence=text, source=start.source(line))
+            return cause.diagnosed(diagnosis, cause.stage, start.timeline.settings)
     if cause.rank is None:
         # Native code writes with no prefix, and the engine repeats a worker's error without one.
         for other in (each for each in found if each.finding.rank is not None):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vllm_probe.analysis.explain import wordings
-from vllm_probe.analysis.explain.course import Course
+from vllm_probe.analysis.explain.timeline import Timeline
 from vllm_probe.analysis.read.lines import LogLine
 from vllm_probe.analysis.read.log_wrappers import json_value
 from vllm_probe.crash.brief import FAILURE_TAG
@@ -59,11 +59,12 @@ class Report:
 
 
 @dataclass
-class Stretch:
+class Start:
     """The part of a log that one start wrote."""
 
-    first_line: int = 1
-    course: Course = field(default_factory=Course)
+    log_name: str
+    first_line: int
+    timeline: Timeline = field(default_factory=Timeline)
     reports: list[Report] = field(default_factory=list)
     # When the probe last said that an overdue forward had finished.
     hang_ended: int = 0
@@ -73,6 +74,9 @@ class Stretch:
     last_other_error: Report | None = None
     # Whether any line is of a kind that vLLM writes.
     recognised: bool = False
+
+    def source(self, line: LogLine) -> str:
+        return f"{self.log_name}:{line.number}"
 
 
 @dataclass
@@ -118,8 +122,8 @@ class _Traceback:
 
 
 class _Scanner:
-    def __init__(self, first_line: int) -> None:
-        self.stretch = Stretch(first_line)
+    def __init__(self, start: Start) -> None:
+        self.start = start
         # Processes write at once, so each has its own traceback under way and its own last line.
         self._open: dict[object, _Traceback] = {}
         self._headings: dict[object, str] = {}
@@ -132,23 +136,23 @@ class _Scanner:
             for report in self.close().reports
         )
 
-    def close(self) -> Stretch:
+    def close(self) -> Start:
         for writer in list(self._open):
             self._finish(writer)
-        self.stretch.reports.sort(key=lambda report: report.order)
-        return self.stretch
+        self.start.reports.sort(key=lambda report: report.order)
+        return self.start
 
     def feed(self, line: LogLine) -> None:
         self._order += 1
-        stretch, text = self.stretch, line.text[:_MAX_TEXT]
+        start, text = self.start, line.text[:_MAX_TEXT]
         writer = line.source, line.pid or line.tp_rank, line.level
-        stretch.recognised = stretch.recognised or bool(line.header or line.process)
-        if stretch.course.feed(line, text, self._order) or self._own_summary(line, text):
-            stretch.recognised = True
+        start.recognised = start.recognised or bool(line.header or line.process)
+        if start.timeline.feed(line, text, self._order) or self._own_summary(line, text):
+            start.recognised = True
         elif line.level in ("DEBUG", "INFO", "WARNING"):
             return
         elif " NCCL WARN " in text and not line.level and not wordings.NAMED_ERROR.match(text):
-            stretch.nccl_warnings = [*stretch.nccl_warnings[:50], line]
+            start.nccl_warnings = [*start.nccl_warnings[:50], line]
         elif not self._in_traceback(writer, line, text):
             self._single_line(writer, line, text)
             if len(self._headings) > _MAX_WRITERS:
@@ -162,7 +166,7 @@ class _Scanner:
         _, tag, fields = text.partition(FAILURE_TAG) if line.level != "INFO" else ("", "", "")
         match json_value(fields) if tag else None:
             case {"event": "finished"}:
-                self.stretch.hang_ended = self._order
+                self.start.hang_ended = self._order
             case {
                 "event": str(event),
                 "kind": str(kind),
@@ -173,16 +177,14 @@ class _Scanner:
                 report.texts, report.kind, report.rank, report.event = [error], kind, rank, event
                 self._summary = None
             case _ if found := _OLD_SUMMARY.match(text):
-                self._summary = self._add(Report(line, self._order, [text], "summary"))
-                self._summary.kind, self._summary.rank = (
-                    found[1],
-                    int(found[2]) if found[2] else None,
-                )
+                rank = int(found[2]) if found[2] else None
+                report = Report(line, self._order, [text], "summary", kind=found[1], rank=rank)
+                self._summary = self._add(report)
             case _ if own and text.startswith("  error: "):
                 own.texts = [text.removeprefix("  error:").strip()]
                 own.event = "nan" if own.kind == "nan" and _OLD_NAN in text else None
             case _ if line.level == "WARNING" and _OLD_HANG_ENDED in text[:100]:
-                self.stretch.hang_ended = self._order
+                self.start.hang_ended = self._order
             case _:
                 return False
         return True
@@ -213,10 +215,9 @@ class _Scanner:
                 return False
             under_way.take_exception(line, text, self._order)
         elif under_way.awaiting == "nothing":
-            if under_way.take_more(line, text):
-                self._headings[writer] = text
-                return True
-            return False
+            if not under_way.take_more(line, text):
+                return False
+            self._headings[writer] = text
         elif _is_exception_line(text, under_way.has_header):
             under_way.take_exception(line, text, self._order)
             self._headings[writer] = text
@@ -232,11 +233,8 @@ class _Scanner:
         self._finish(writer)
         heading = before.strip(" |") or self._headings.get(writer, "")
         self._headings.pop(writer, None)
-        report, indent = (
-            Report(line, self._order, [], "printed"),
-            before if before.isspace() else "",
-        )
-        self._open[writer] = _Traceback(report, heading, indent=indent)
+        report = Report(line, self._order, [], "printed")
+        self._open[writer] = _Traceback(report, heading, indent=before if before.isspace() else "")
         if wordings.ANSWERED.search(heading):
             self._drop_worker_errors()
 
@@ -244,15 +242,15 @@ class _Scanner:
         traceback = self._open.pop(writer, None)
         if traceback is None or not traceback.report.texts:
             return
-        report, ready = traceback.report, self.stretch.course.ready
+        report, ready = traceback.report, self.start.timeline.ready
         if report.texts[-1].startswith(("KeyboardInterrupt", "SystemExit")):
             return
         form = _form_of_traceback(traceback) if report.form == "printed" else report.form
         # While it starts, a caught error may be the cause of a vaguer one that follows.
         if form is None or (form == "caught" and ready and ready < report.order):
-            self.stretch.other_errors += 1
-            if ready or (not self.stretch.course.has_start and report.line.level):
-                self.stretch.last_other_error = report
+            self.start.other_errors += 1
+            if ready or (not self.start.timeline.has_start and report.line.level):
+                self.start.last_other_error = report
         else:
             report.form = form
             self._add(report)
@@ -273,12 +271,12 @@ class _Scanner:
             self._open[writer] = single
 
     def _add(self, report: Report) -> Report:
-        reports = self.stretch.reports
+        reports = self.start.reports
         if len(reports) >= _MAX_REPORTS:
-            self.stretch.other_errors += 1
+            self.start.other_errors += 1
             del reports[_MAX_REPORTS // 2]
         reports.append(report)
-        self.stretch.recognised = True
+        self.start.recognised = True
         return report
 
 
@@ -321,13 +319,15 @@ def _is_exception_line(text: str, has_header: bool) -> bool:
     return not is_prose and bool(wordings.EXCEPTION.match(text))
 
 
-def scan(lines: Iterable[LogLine]) -> Iterator[Stretch]:
-    """One stretch for each start in the log, oldest first."""
-    scanner = _Scanner(1)
+def scan(lines: Iterable[LogLine], name: str) -> Iterator[Start]:
+    """Each start in the log, oldest first."""
+    scanner = _Scanner(Start(name, 1))
     for line in lines:
-        course = scanner.stretch.course
-        if course.may_start(line) and course.starts_again(line, scanner.has_failed(line.source)):
+        timeline = scanner.start.timeline
+        if timeline.may_start(line) and timeline.starts_again(
+            line, scanner.has_failed(line.source)
+        ):
             yield scanner.close()
-            scanner = _Scanner(line.number)
+            scanner = _Scanner(Start(name, line.number))
         scanner.feed(line)
     yield scanner.close()

@@ -1,7 +1,10 @@
 """What goes wrong with no exception: a hang, a start that never ends, every request refused."""
 
-from vllm_probe.analysis.explain.reports import messages
-from vllm_probe.analysis.explain.scan import Report, Stretch
+from collections.abc import Iterator
+
+from vllm_probe.analysis.explain.evidence import messages
+from vllm_probe.analysis.explain.scan import Report, Start
+from vllm_probe.analysis.explain.timeline import Timeline
 from vllm_probe.crash.diagnosis import diagnose_error
 from vllm_probe.crash.finding import Finding
 from vllm_probe.crash.ranking import Evidence, Weight
@@ -12,46 +15,66 @@ _MAX_QUOTED = 300
 _REFUSALS = 3
 
 
-def silent_failure(stretch: Stretch, name: str) -> Evidence | None:
-    course = stretch.course
-    if hang := course.hang():
+def silent_failure(start: Start) -> Evidence | None:
+    timeline = start.timeline
+    if hang := timeline.hang():
         (line, text), kind = hang, "hang"
-    elif course.waits_for_gpus:
-        line, kind = course.waits_for_gpus, "other"
+    elif timeline.waits_for_gpus:
+        line, kind = timeline.waits_for_gpus, "other"
         text = redact_secrets(line.text)[:_MAX_QUOTED]
     else:
         return None
-    stage = course.stage_at(None) if hang else "workers"
-    finding = Finding(kind, text, source=f"{name}:{line.number}")
+    stage = timeline.stage_at(None) if hang else "workers"
+    finding = Finding(kind, text, source=start.source(line))
     diagnosis = diagnose_error([text], kind, stage=stage)
-    return Evidence(finding.diagnosed(diagnosis, stage, course.settings), Weight.CAUSE)
+    return Evidence(finding.diagnosed(diagnosis, stage, timeline.settings), Weight.CAUSE)
 
 
-def unfinished_start(stretch: Stretch, name: str) -> Finding | None:
-    course = stretch.course
-    if course.ready or not (course.has_start and course.last_lines):
+def signs_of_a_hang(timeline: Timeline) -> Iterator[str]:
+    """A note for a log that ends too soon to tell."""
+    if waiting := timeline.waiting:
+        yield (
+            f"At line {waiting.number} a process had been waiting a minute for another, and "
+            "no tokens were logged afterwards: a long compile, or a hang."
+        )
+    elif period := next(iter(timeline.no_tokens.values()), None):
+        yield (
+            f"Its last figures, from line {period.first.number}, show running requests and no "
+            "tokens: a long prefill, requests that were just aborted, or the start of a hang."
+        )
+
+
+def unfinished_start(start: Start) -> Finding | None:
+    timeline = start.timeline
+    if timeline.ready or not (timeline.has_start and timeline.last_lines):
         return None
-    stage, last = course.stage_at(None), course.last_lines[-1]
-    texts = [redact_secrets(line.text[:_MAX_QUOTED]) for line in course.last_lines]
-    diagnosis = diagnose_error(["stopped"] * bool(course.stops) + texts, "unfinished", stage=stage)
+    stage, last = timeline.stage_at(None), timeline.last_lines[-1]
+    texts = [redact_secrets(line.text[:_MAX_QUOTED]) for line in timeline.last_lines]
+    diagnosis = diagnose_error(
+        ["stopped"] * bool(timeline.stops) + texts, "unfinished", stage=stage
+    )
     text = f"The last that it logged of its start: {texts[-1]}"
-    finding = Finding("unfinished", text, source=f"{name}:{last.number}")
-    return finding.diagnosed(diagnosis, stage, course.settings)
+    finding = Finding("unfinished", text, source=start.source(last))
+    return finding.diagnosed(diagnosis, stage, timeline.settings)
 
 
-def refused_requests(stretch: Stretch, last_error: Report | None, name: str) -> Finding | None:
-    """`last_error` is the last that the server survived. An excerpt may have only that."""
-    course = stretch.course
-    if any(status < 400 for status in course.answers) or (course.progress and not course.answers):
+def refused_requests(start: Start, survived: list[Report]) -> Finding | None:
+    """The reason is in the last error that the server survived. An excerpt may have only that."""
+    timeline = start.timeline
+    if any(status < 400 for status in timeline.answers) or (
+        timeline.progress and not timeline.answers
+    ):
         return None
+    since_ready = (each for each in reversed(survived) if each.order > (timeline.announced or 0))
+    last_error = start.last_other_error or next(since_ready, None)
     texts = messages(last_error) if last_error else []
-    status = max(course.answers, key=course.answers.__getitem__, default=None)
+    status = max(timeline.answers, key=timeline.answers.__getitem__, default=None)
     diagnosis = diagnose_error([f"HTTP {status}", *texts], "refused")
     known = diagnosis is not None and diagnosis.text in texts
-    line = last_error.line if last_error else course.refusal
-    if line is None or not (known or course.answers.total() >= _REFUSALS):
+    line = last_error.line if last_error else timeline.refusal
+    if line is None or not (known or timeline.answers.total() >= _REFUSALS):
         return None
     quoted = diagnosis.text if diagnosis and known else texts[-1] if texts else line.text
     text = f"Every request in the log was refused, with status {status}. " if status else ""
-    finding = Finding("refused", text + redact_secrets(quoted), source=f"{name}:{line.number}")
-    return finding.diagnosed(diagnosis, course.stage_at(None), course.settings)
+    finding = Finding("refused", text + redact_secrets(quoted), source=start.source(line))
+    return finding.diagnosed(diagnosis, timeline.stage_at(None), timeline.settings)

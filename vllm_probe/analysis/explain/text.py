@@ -18,18 +18,14 @@ _BLANK: Line = "", None, ""
 def lines(explanation: Explanation) -> Iterator[Line]:
     verdict = explanation.verdict
     yield _headline(verdict)
-    if finding := verdict.cause or verdict.concern:
+    if finding := verdict.finding:
         yield from _account(finding, verdict)
     yield from _section("What to try", verdict.advice)
     yield from _section("Consequences", [finding.describe(200) for finding in verdict.consequences])
     yield from _section("Notes", verdict.notes)
-    among_several = verdict.status == "failed" and explanation.others
+    which = " (the newest that failed)" if verdict.status == "failed" and explanation.others else ""
     yield _BLANK
-    yield (
-        f"Read {explanation.launch}{' (the newest that failed)' * bool(among_several)}.",
-        "dim",
-        "",
-    )
+    yield f"Read {explanation.launch}{which}.", "dim", ""
     others = [f"{other.name}: {other.verdict.describe()}" for other in explanation.others]
     yield from _section("Also read", others[::-1])
 

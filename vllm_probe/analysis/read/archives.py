@@ -1,16 +1,17 @@
 """Unpacks a tar or zip archive into a temporary folder, which lasts until the command ends."""
 
+import atexit
 import lzma
 import os
+import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
-from typing import IO
+from tempfile import mkdtemp
+from typing import IO, NamedTuple
 
 from vllm_probe.analysis.read.archive_names import ARCHIVES
 from vllm_probe.analysis.read.blocks import archive_kind, first_bytes
@@ -23,16 +24,9 @@ _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZM
 _Member = tuple[str, int, float | None, IO[bytes]]
 
 
-@dataclass
-class Unpacked:
-    archive: Path
-    # Removed when the process ends.
-    temporary: TemporaryDirectory[str]
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.temporary.name)
+class Unpacked(NamedTuple):
+    folder: Path
+    notes: list[str]
 
 
 def unpack(path: Path) -> Unpacked | None:
@@ -48,9 +42,10 @@ def _unpack(path: Path, *identity: int) -> Unpacked | None:
     kind = archive_kind(first_bytes(path))
     if kind is None:
         return None
-    unpacked = Unpacked(path, TemporaryDirectory(prefix="vllm-probe-"))
+    unpacked = Unpacked(Path(mkdtemp(prefix="vllm-probe-")), [])
+    atexit.register(shutil.rmtree, unpacked.folder, ignore_errors=True)
     try:
-        _extract(_in_zip(path) if kind == "zip" else _in_tar(path), unpacked)
+        _extract(_in_zip(path) if kind == "zip" else _in_tar(path), path, unpacked.folder)
     except _DAMAGED as error:
         if not any(unpacked.folder.iterdir()):
             raise InputError(
@@ -64,24 +59,24 @@ def _unpack(path: Path, *identity: int) -> Unpacked | None:
     return unpacked
 
 
-def _extract(members: Iterator[_Member], unpacked: Unpacked) -> None:
+def _extract(members: Iterator[_Member], archive: Path, folder: Path) -> None:
     """Only plain files are made, only inside the folder, and none over its stated size."""
     total = 0
     for count, (name, size, time_s, content) in enumerate(members, 1):
         total += size
         if total > MAX_BYTES or count > MAX_FILES:
             raise InputError(
-                f"{unpacked.archive} holds over {MAX_BYTES // 1024**3} GiB or {MAX_FILES:,} files. "
+                f"{archive} holds over {MAX_BYTES // 1024**3} GiB or {MAX_FILES:,} files. "
                 "Unpack it yourself, and give the folder."
             )
         parts = [p for p in PurePosixPath(name.replace("\\", "/")).parts if p.strip("/.")]
         # macOS adds a hidden file of attributes beside each file.
         if not parts or "__MACOSX" in parts or parts[-1].startswith(("._", ".DS_Store")):
             continue
-        target = unpacked.folder.joinpath(*parts)
+        target = folder.joinpath(*parts)
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
-            file.writelines(iter(lambda content=content: content.read(1 << 16), b""))  # type: ignore[misc]
+            shutil.copyfileobj(content, file)
         if time_s is not None and 0 <= time_s < 2**33:
             os.utime(target, (time_s, time_s))
 

@@ -8,7 +8,7 @@ import lzma
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,10 +58,7 @@ class Damage:
 @contextmanager
 def _opened(path: Path | str) -> Iterator[Any]:
     try:
-        with ExitStack() as stack:
-            raw: Any = (
-                sys.stdin.buffer if str(path) == STDIN else stack.enter_context(open(path, "rb"))
-            )
+        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else open(path, "rb") as raw:
             yield raw if hasattr(raw, "peek") else io.BufferedReader(raw)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -43,12 +43,14 @@ def find_failures(inputs: Inputs, period: Period = ALL_TIME) -> list[Failure]:
     for folders in group_by_run(inputs.folders):
         verdict = launch_verdict(folders)
         if verdict.status == "failed":
-            found += [_describe(verdict)] * ((verdict.unix_us or 0) <= period.last_us)
+            if (verdict.unix_us or 0) <= period.last_us:
+                found.append(_describe(verdict))
         elif bundles := [path for folder in folders for path in folder.glob(layout.BUNDLES)]:
             what = verdict.describe() if verdict.cause else "it hung, or failed as it stopped"
             text = f"The server left a crash bundle, though it did not die of that: {what}."
             written = (int(path.stat().st_mtime * 1e6) for path in bundles)
-            found += [Failure(text)] * any(period.overlaps(us, us) for us in written)
+            if any(period.overlaps(us, us) for us in written):
+                found.append(Failure(text))
     if period == ALL_TIME:
         period = period._replace(first_us=(last_beat_us(inputs.folders) or 0) - _RECENT_US)
     for directory in inputs.directories:

@@ -186,7 +186,7 @@ def _unwrapped(lines: Iterable[Collected], unwrapper: Unwrapper) -> Iterator[Col
 
 
 def _oldest_first(lines: Iterator[Collected]) -> Iterator[Collected]:
-    """Turn round a Loki listing that runs backwards. Only such a listing is held in memory."""
+    """Reverse a Loki listing that runs backwards. Only such a listing is held in memory."""
     held: list[Collected] = []
     for line in lines:
         if line.loki_time is None:

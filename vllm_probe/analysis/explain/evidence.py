@@ -4,8 +4,8 @@ import re
 import signal
 from dataclasses import dataclass
 
-from vllm_probe.analysis.explain.course import Course
-from vllm_probe.analysis.explain.scan import Report
+from vllm_probe.analysis.explain.scan import Report, Start
+from vllm_probe.analysis.explain.timeline import Timeline
 from vllm_probe.crash.classify import classify_crash, is_echo
 from vllm_probe.crash.death import FATAL_SIGNALS
 from vllm_probe.crash.diagnosis import diagnose_error
@@ -32,8 +32,8 @@ def messages(report: Report) -> list[str]:
     return [redact_secrets(_NO_PART_OF_MESSAGE.sub("", text)) for text in report.texts]
 
 
-def evidence_of(report: Report, course: Course, name: str) -> LogEvidence:
-    texts, form = messages(report), report.form
+def evidence_of(report: Report, start: Start) -> LogEvidence:
+    texts, form, timeline = messages(report), report.form, start.timeline
     kind, text = _kind_and_text(texts)
     of_a_death = form in ("death", "native", "outside")
     kind = report.kind or kind
@@ -41,13 +41,13 @@ def evidence_of(report: Report, course: Course, name: str) -> LogEvidence:
     if (form == "native" and kind == "other" and number) or (form == "outside" and kind != "oom"):
         kind = "worker_died"
     frames = [f"{frame.file}:{frame.line} in {frame.function}" for frame in report.frames]
-    stage = _stage(report, frames, course)
+    stage = _stage(report, frames, timeline)
     diagnosis = diagnose_error(texts, kind, stage=stage, signal=number, frames=frames)
     text = diagnosis.text if diagnosis and diagnosis.text else text
-    rank, who = _whose(report, text, course)
-    source = f"{name}:{report.line.number}"
+    rank, who = _whose(report, text, timeline)
+    source = start.source(report.line)
     finding = Finding(kind, text[:MAX_EVIDENCE], who, rank, signal=number, source=source)
-    finding = finding.diagnosed(diagnosis, stage, course.settings)
+    finding = finding.diagnosed(diagnosis, stage, timeline.settings)
 
     saw_death = form in ("death", "summary") or (form == "native" and bool(number))
     weight = weigh(finding, text, death=saw_death, lone_line=form == "single")
@@ -72,12 +72,12 @@ def _kind_and_text(texts: list[str]) -> tuple[str, str]:
     return kind, text
 
 
-def _stage(report: Report, frames: list[str], course: Course) -> Stage | None:
+def _stage(report: Report, frames: list[str], timeline: Timeline) -> Stage | None:
     if ": error: " in report.texts[0] and report.form == "fatal" and not frames:
         return "arguments"
-    logged = course.stage_at(report.order)
+    logged = timeline.stage_at(report.order)
     is_import = frames and frames[-1].endswith(" in <module>") and not report.line.pid
-    if is_import and min(course.stops.values(), default=report.order) < report.order:
+    if is_import and min(timeline.stops.values(), default=report.order) < report.order:
         return "arguments"
     # An engine has started, so the lines that would tell its stage are missing.
     if logged == "arguments" and (report.line.process or "").startswith(("EngineCore", "Worker")):
@@ -85,9 +85,9 @@ def _stage(report: Report, frames: list[str], course: Course) -> Stage | None:
     return logged if logged == "serving" else stage_of_frames(frames) or logged
 
 
-def _whose(report: Report, text: str, course: Course) -> tuple[int | None, str]:
+def _whose(report: Report, text: str, timeline: Timeline) -> tuple[int | None, str]:
     line = report.line
-    rank = line.tp_rank if line.tp_rank is not None else course.ranks.get((line.source, line.pid))
+    rank = line.tp_rank if line.tp_rank is not None else timeline.ranks.get((line.source, line.pid))
     who = " ".join(filter(None, [line.process, f"pid {line.pid}" if line.pid else "", line.source]))
     if report.form == "summary":
         rank, who = report.rank, ""
@@ -97,7 +97,7 @@ def _whose(report: Report, text: str, course: Course) -> tuple[int | None, str]:
     elif rank is None and (stated := _STATED_RANK.search(text)):
         rank = int(stated[1])
     # Some prefixes and messages count ranks across pipeline stages.
-    size = str(course.settings.get("tensor_parallel_size"))
+    size = str(timeline.settings.get("tensor_parallel_size"))
     if rank is not None and size.isdecimal() and int(size):
         rank %= int(size)
     return rank, who if rank is None else f"rank {rank}"

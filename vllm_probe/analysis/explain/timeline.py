@@ -75,8 +75,8 @@ _LAST_LINES = 3
 
 
 @dataclass
-class Standstill:
-    """Figures in a row that show running requests and no tokens."""
+class NoTokens:
+    """A period in which vLLM's figures show running requests and no tokens."""
 
     first: LogLine
     last: LogLine
@@ -85,8 +85,8 @@ class Standstill:
 
 
 @dataclass
-class Course:
-    """Each time in it is a message's place in the log."""
+class Timeline:
+    """What one start did. A time here is a message's place in the log, and no time of day."""
 
     # Whether the log shows this start's first lines, and not only a later part.
     has_start: bool = False
@@ -104,7 +104,7 @@ class Course:
     waiting: LogLine | None = None
     waits: int = 0
     waits_for_gpus: LogLine | None = None
-    standstills: dict[tuple[str | None, str | None], Standstill] = field(default_factory=dict)
+    no_tokens: dict[tuple[str | None, str | None], NoTokens] = field(default_factory=dict)
     # The statuses of its answers to POST requests, and the last answer that was a refusal.
     answers: Counter[int] = field(default_factory=Counter)
     refusal: LogLine | None = None
@@ -130,12 +130,12 @@ class Course:
 
     def hang(self) -> tuple[LogLine, str] | None:
         """If the log ends in a hang: the line that shows its beginning, and an account of it."""
-        for still in self.standstills.values():
-            requests = f"Requests were running ({still.running})"
-            if still.seconds >= _HUNG_AFTER_S:
-                return still.first, f"{requests} and gave no tokens for {still.seconds} s."
+        for period in self.no_tokens.values():
+            requests = f"Requests were running ({period.running})"
+            if period.seconds >= _HUNG_AFTER_S:
+                return period.first, f"{requests} and gave no tokens for {period.seconds} s."
             if self.waits >= _HUNG_AFTER_WAITS:
-                return still.first, f"{requests} and gave no tokens. {self._waited()}"
+                return period.first, f"{requests} and gave no tokens. {self._waited()}"
         # An idle worker of an older release logs such waits too.
         by_engine = self.waiting and (self.waiting.process or "").startswith("EngineCore")
         if self.waiting and by_engine and self.progress and self.waits >= _HUNG_AFTER_WAITS:
@@ -143,7 +143,7 @@ class Course:
         return None
 
     def feed(self, line: LogLine, text: str, time: int) -> bool:
-        """Returns whether the line was one about the server's course, and so no error."""
+        """Returns whether the line was one about the server's progress, and so no error."""
         if line.pid and line.tp_rank is not None:
             self.ranks[line.source, line.pid] = line.tp_rank
         if _HAS_SETTINGS.match(text):
@@ -172,7 +172,7 @@ class Course:
         return same_writer and not further and self.stage_at(None) not in (None, "arguments")
 
     def _waited(self) -> str:
-        return f"A process then waited a minute for another, {self.waits} times over."
+        return f"A process then logged {self.waits} times that it had waited a minute for another."
 
     def _become_ready(self, time: int) -> None:
         if self.ready is None:
@@ -216,17 +216,17 @@ class Course:
     def _statistics(self, line: LogLine, match: re.Match[str], time: int) -> None:
         self._become_ready(time)
         engine, running = (line.source, match["engine"]), int((match["running"] or "0")[:9])
-        still = self.standstills.pop(engine, None)
+        period = self.no_tokens.pop(engine, None)
         if (match["prompt"] + match["generated"]).strip("0."):
             self.progress.append(time)
             self.waiting, self.waits = None, 0
         elif running:
             # Over a longer pause, nothing is known.
-            if still and (pause_s := _seconds_between(still.last, line)) <= _LONGEST_PAUSE_S:
-                still = Standstill(still.first, line, running, still.seconds + pause_s)
-                self.standstills[engine] = still
+            if period and (pause_s := _seconds_between(period.last, line)) <= _LONGEST_PAUSE_S:
+                period = NoTokens(period.first, line, running, period.seconds + pause_s)
+                self.no_tokens[engine] = period
             else:
-                self.standstills[engine] = Standstill(line, line, running)
+                self.no_tokens[engine] = NoTokens(line, line, running)
 
     def _answer(self, line: LogLine, match: re.Match[str], time: int) -> None:
         self._become_ready(time)
