@@ -77,8 +77,9 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
     notes = part.notes
     if period := recent.scope.data.period:
         notes.append(
-            "The engine's time, each rank's lateness, the host's and the card's limits, and "
-            f"padding are from the latest raw records alone: {period.start} to {period.end}."
+            "The engine's time, each rank's lateness, the host's and the card's limits, padding "
+            "and the estimate are from the latest raw records alone: "
+            f"{period.start} to {period.end}."
         )
     else:
         notes.append(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 
 from vllm_probe.analysis.advice import HEADLINES
+from vllm_probe.analysis.read.costs import fit_costs
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary import (
@@ -15,6 +16,7 @@ from vllm_probe.analysis.summary import (
     batch_sizes,
     delays,
     engine_time,
+    estimate,
     gpus,
     incidents,
     latency,
@@ -30,6 +32,7 @@ from vllm_probe.analysis.summary import (
     timer_lines,
 )
 from vllm_probe.analysis.summary.batch_sizes import BatchSizes
+from vllm_probe.analysis.summary.estimate import Estimates
 from vllm_probe.analysis.summary.phases import Phases
 from vllm_probe.analysis.summary.regions import Regions
 from vllm_probe.analysis.summary.runs import Runs
@@ -44,7 +47,7 @@ _FIRST = (*FAILURES, "not_recording", "unlike_runs")
 # The order of problems whose cost is not known, and then of plain facts. Other kinds come last.
 _ORDER = (
     "lost_data", "all_reduce", "late_rank", "gpu", "trend", "bound", "slow_forward", "stalls",
-    "padding", "time", "regions", "near_limit", "visibility",
+    "padding", "time", "estimate", "regions", "near_limit", "visibility",
 )  # fmt: skip
 _UNSEEN = {
     "queueing": "the queue",
@@ -75,6 +78,7 @@ class Summary:
     scheduler: Section
     engine_time: Section
     phases: Section[Phases]
+    estimate: Section[Estimates]
     limits: Section
     batch_sizes: Section[BatchSizes]
     regions: Section[Regions]
@@ -185,12 +189,14 @@ def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Sec
         limits.section(recording),
         gpus.section(recording),
     )
+    fit_costs(database)
     by_phase = phases.section(database, limited.data["bound"])
     names, has_lines = list(by_phase.data.phases), bool(read.data.timer_lines)
     return {
         "scope": read,
         "runs": runs.section(database, read.data.runs, by_phase.data.main),
         "phases": by_phase,
+        "estimate": estimate.section(database),
         "batch_sizes": batch_sizes.section(database, names),
         "regions": regions.section(recording, by_phase.data, has_lines),
         "near_limit": near_limit.section(recording, names),
