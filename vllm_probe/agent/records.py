@@ -153,6 +153,9 @@ class RowReader:
                         previous.elapsed_time(events[0]) if on_device else (start - before_ns) / 1e6
                     )
                     facts.device_gap_us = round(ms * 1000) if ms > 0 else 0
+                if on_device and model_start:
+                    ms = events[0].elapsed_time(events[2])
+                    facts.prepare_us = round(ms * 1000) if ms > 0 else 0
                 if sampled:
                     ms = (
                         events[1].elapsed_time(events[4])

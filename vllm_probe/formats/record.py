@@ -63,6 +63,8 @@ class Metadata(msgspec.Struct, omit_defaults=True, gc=False):
     device_gap_us: Count | None = None
     # Device time from the end of `step.execute` to the start of `step.sample`.
     sample_gap_us: Count | None = None
+    # On a GPU: its time from the start of `step.execute` to the start of `model.forward`.
+    prepare_us: Count | None = None
     # The `step` of the scheduler's row for this batch.
     engine_step: int | None = None
     # On detail forwards: vLLM's estimates of this rank's arithmetic and memory traffic.

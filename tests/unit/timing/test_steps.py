@@ -203,6 +203,7 @@ def test_device_time_between_the_halves_is_counted_apart(cuda, rig):
     assert times(record, "total_ms") == {"model.forward": 2, "step.execute": 7, "step.sample": 16}
     facts = record["metadata"]
     assert (facts["sample_gap_us"], facts["graph"], facts["padded_tokens"]) == (8000, "full", 16)
+    assert facts["prepare_us"] == 1000
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
