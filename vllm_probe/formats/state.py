@@ -39,7 +39,12 @@ class Sample(Saved):
 
 
 BlindSpotReason = Literal[
-    "unsupported_vllm", "vllm_changed", "worker_not_attached", "no_records", "probe_failed"
+    "unsupported_vllm",
+    "vllm_changed",
+    "worker_not_attached",
+    "no_records",
+    "probe_failed",
+    "unreliable_times",
 ]
 
 

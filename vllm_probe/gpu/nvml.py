@@ -176,6 +176,14 @@ def _describe_gpu(index: int, device: dict[str, Any]) -> None:
             device["problem"] = str(error)
 
 
+def is_confidential() -> bool:
+    """Whether the GPUs run in confidential-computing mode. False if NVML cannot tell."""
+    with suppress(pynvml.NVMLError, GpuLostError):
+        pynvml.nvmlInit()
+        return bool(getattr(query("nvmlSystemGetConfComputeState"), "ccFeature", 0))
+    return False
+
+
 def device_uuid(torch_device: Any) -> str | None:
     """Return NVML's UUID for a torch device, or None if it is not an NVIDIA GPU.
 

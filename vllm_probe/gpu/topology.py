@@ -9,7 +9,7 @@ import pynvml
 
 from vllm_probe.gpu.nvml import GpuLostError, GpuReader, device_uuid, query
 
-_MAX_NVLINKS = 18
+_MAX_NVLINKS = 36
 _REMOTE_SWITCH = 2
 
 

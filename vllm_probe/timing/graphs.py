@@ -163,7 +163,8 @@ class GraphTiming:
         self.on_overwritten = on_overwritten
         self.layers: set[int] = set()
         self.layer_kinds: dict[int | None, int] = {}
-        self.in_timed_layer = False
+        # Regions of timed layers that have begun and not ended, in this graph or an earlier piece.
+        self.open_regions = 0
 
     def choose_among(self, seams: Sequence[Seam]) -> None:
         """Choose the layers to time. Call it before making their regions."""
@@ -175,6 +176,14 @@ class GraphTiming:
         """Turn graph timing off: a graph with some of its nodes would read as a smaller model."""
         self.on = False
         self._fault(error)
+
+    def in_timed_layer(self) -> bool:
+        """A layer's all-reduce is inside or just after its blocks. Another graph's is not its."""
+        nodes = nodes_of(self.gate.graph)
+        events = (
+            e for edge, e in reversed(nodes.edges if nodes else ()) if edge.name != ALL_REDUCE
+        )
+        return self.open_regions > 0 or next(events, None) is not None
 
     def place(self, edge: Edge) -> None:
         try:
@@ -244,6 +253,7 @@ class GraphRegion:
         self._graphs = graphs
         self._layer = seam.layer
         self._shared = seam.name == ALL_REDUCE
+        self._timed = False
         layer_kind = graphs.layer_kinds.get(seam.layer, 0)
         self._opening = Edge(OPEN, seam.name, alias, True, layer_kind)
         self._closing = Edge(CLOSE, seam.name, alias, True, layer_kind)
@@ -251,11 +261,11 @@ class GraphRegion:
 
     def __enter__(self) -> None:
         graphs = self._graphs
-        # A seam that all layers share, the all-reduce, goes with the layer entered last.
-        if not self._shared:
-            graphs.in_timed_layer = self._layer in graphs.layers
-        graphs.place(self._opening if graphs.in_timed_layer else self._untimed)
+        self._timed = graphs.in_timed_layer() if self._shared else self._layer in graphs.layers
+        graphs.open_regions += self._timed
+        graphs.place(self._opening if self._timed else self._untimed)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._graphs.in_timed_layer and error is None:
+        self._graphs.open_regions -= self._timed
+        if self._timed and error is None:
             self._graphs.place(self._closing)

@@ -90,7 +90,7 @@ def test_uuids_and_mig(card, monkeypatch):
 
 def test_active_links_are_counted_by_where_they_end(card):
     card.update(
-        NvLinkState=lambda handle, link: {0: 1, 1: 1, 2: 1, 3: 0}.get(link),
+        NvLinkState=lambda handle, link: {0: 1, 1: 1, 35: 1, 3: 0}.get(link),
         NvLinkRemotePciInfo=SimpleNamespace(domain=0, bus=0x2A, device=0),
         NvLinkRemoteDeviceType=lambda handle, link: 2 if link == 0 else 0,
     )

@@ -165,6 +165,19 @@ def test_a_region_may_begin_in_one_piece_and_end_in_another(bench):
     assert "timed_count" not in regions["full_attn.attention"]
 
 
+def test_a_drafters_all_reduce_is_not_taken_for_the_last_layers(bench):
+    target, draft = bench.cuda.CUDAGraph(), bench.cuda.CUDAGraph()
+    bench.rig.graphs.layers = {LAYERS - 1}
+    bench.wrappers.install()
+    with bench.cuda.graph(target):
+        bench.model()
+        bench.model.group.forward()
+    with bench.cuda.graph(draft):
+        bench.model.group.forward()
+    bench.wrappers.remove()
+    assert [graphs.nodes_of(each).edges[-1][1] is None for each in (target, draft)] == [False, True]
+
+
 def test_a_device_that_drops_external_is_found_out():
     cuda = SimulatedCuda(external_events=False)
     with pytest.raises(graphs.Unsupported, match="invalid resource handle"):
