@@ -184,23 +184,6 @@ def slow_forward(cause: str | None = None) -> str:
     return "Run `vllm-probe stalls` for the stacks that were taken during these forwards."
 
 
-def host_bound(flags: Flags) -> str:
-    if flags.get("enforce_eager"):
-        return (
-            "Leave out --enforce-eager (now on), so that CUDA graphs launch the kernels and the "
-            "time between tokens falls. The price: a longer start, and some GPU memory."
-        )
-    if flags.get("async_scheduling") is False:
-        return (
-            "Try --async-scheduling (now off), which prepares the next step while the GPU runs "
-            "this one. The price: not every feature of vLLM works with it."
-        )
-    return (
-        "Give vLLM faster cores of its own, and look for host work in each step, such as "
-        "structured output or a logits processor. `vllm-probe trace` shows the gaps."
-    )
-
-
 def stuck(suspended_pid: int | None = None) -> str:
     if suspended_pid is not None:
         return (

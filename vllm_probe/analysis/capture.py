@@ -93,7 +93,7 @@ class Capture:
             "Starting the profiler, saving its trace and freeing it paused the server for "
             f"{duration(facts['paused_ms'])}."
         ]
-        if (most := max(trace["steps"] for trace in fold.traces)) < self.steps:
+        if (most := max(trace.steps for trace in fold.traces)) < self.steps:
             why = _ENDED_BY.get(facts["ended_by"], f"the server went idle, or {_ENDED_BY['time']}")
             notes.append(f"It has {counted(most, 'step')} and not {self.steps}: {why}.")
         notes.append(_describe_speed("the time of similar forwards", speed["forward"]))

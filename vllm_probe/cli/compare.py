@@ -3,12 +3,14 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from vllm_probe.cli import console, reading
 
 if TYPE_CHECKING:
     from vllm_probe.analysis.read.selection import Selection
+    from vllm_probe.analysis.traces.compare import TraceComparison
 
 
 def compare(
@@ -59,11 +61,14 @@ def compare(
         elif any(period.has_times for period in periods):
             raise InputError("A trace is compared whole, so periods do not apply to it.")
         else:
-            result = _compare_traces(base, new, threshold)
+            traces = _compare_traces(base, new, threshold)
+            result = msgspec.to_builtins(traces)
     if as_json:
         console.print_json(result)
+    elif of_traces:
+        show_comparison(traces)
     else:
-        (show_comparison if of_traces else show)(result)
+        show(result)
     if fail_above is not None:
         _gate(result)
 
@@ -97,7 +102,7 @@ def _compare_records(
         return analysis.compare(database, *sides, threshold, progress)
 
 
-def _compare_traces(base: str, new: str, threshold: float) -> dict[str, Any]:
+def _compare_traces(base: str, new: str, threshold: float) -> "TraceComparison":
     from vllm_probe.analysis.read.torch_trace import find_traces
     from vllm_probe.analysis.traces.compare import compare_folds
     from vllm_probe.analysis.traces.fold import fold

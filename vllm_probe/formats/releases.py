@@ -39,6 +39,8 @@ FLAGS: dict[str, Releases] = {
         VLLM_CACHE_ROOT VLLM_CPU_KVCACHE_SPACE VLLM_HOST_IP VLLM_PORT""".split(),  # noqa: SIM905
         Releases(),
     ),
+    "-cc.max_decode_cudagraph_capture_requests": Releases("0.34"),
+    "-cc.max_prefill_cudagraph_capture_tokens": Releases("0.34"),
     "-cc.mode": Releases("0.12"),
     "--async-scheduling": Releases("0.10"),
     "--attention-backend": Releases("0.13"),

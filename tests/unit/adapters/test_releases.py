@@ -108,7 +108,8 @@ def tree(tmp_path):
     flags = [flag for flag, releases in FLAGS.items() if release in releases]
     texts = dict.fromkeys(("vllm/envs.py", "vllm/engine/arg_utils.py"), f"{[*flags, '-cc']}\n")
     texts["vllm/_version.py"] = "__version__ = version = '0.35.0'\n"
-    texts["vllm/config/compilation.py"] = "class CompilationConfig:\n    mode: int\n"
+    fields = [f"    {flag[4:]}: int\n" for flag in flags if flag.startswith("-cc.")]
+    texts["vllm/config/compilation.py"] = "class CompilationConfig:\n" + "".join(fields)
     for name, owners in files.items():
         for owner, names in owners.items():
             lines = [f"{'    ' * bool(owner)}def {each}(self): ...\n" for each in names]

@@ -81,7 +81,7 @@ def test_slower_launches_show_in_the_hosts_time_alone(speed):
     measured = speed(SlowLaunches())
     assert [measured[key]["verdict"] for key in ("forward", "host")] == ["within_noise", "slower"]
     answer = SimpleNamespace(paused_ms=1, ended_by="steps", events=1)
-    on_gpu = Fold(traces=[{"steps": 1}], on_gpu=True)
+    on_gpu = Fold(traces=[SimpleNamespace(steps=1)], on_gpu=True)
     notes = " ".join(asking.Capture(1, [(None, answer)], [], []).notes(on_gpu, measured))
     assert f"on the host was {measured['host']['change_percent']:+.1f}%" in notes
     assert "until the server restarts" in notes

@@ -30,6 +30,15 @@ def test_shares_of_a_known_cards_peaks(tmp_path):
     assert "can gain little" in text
 
 
+def test_a_wait_for_the_host_is_not_taken_for_the_steps_work(tmp_path):
+    records = serve(20, plant=lambda step: step.metadata.update(WORK, prepare_us=5200))
+    for record in records:
+        record["regions"]["step.execute"]["total_ms"] += 5
+        record["regions"]["step.execute"]["host_ms"] += 5
+    step = parts(write_launch(tmp_path, records, gpu_name=H100))["step"]
+    assert step["bandwidth_share"] == pytest.approx(0.8, rel=1e-3)
+
+
 def test_an_unknown_card_gets_rates_alone(tmp_path):
     folder = launch(tmp_path, gpu="Iluvatar BI-V100")
     step = parts(folder)["step"]
@@ -77,6 +86,16 @@ def test_a_capture_has_the_layers_of_a_replay(tmp_path):
         ("NVIDIA H200", 4800),
         ("Tesla T4", 320),
         ("AMD Instinct MI300X", 5300),
+        ("AMD Instinct MI300X OAM", 5300),
+        ("AMD Instinct MI355X", 8000),
+        ("NVIDIA H20-3e", 4800),
+        ("NVIDIA GH200 480GB", 4000),
+        ("NVIDIA GH200 144G HBM3e", 4900),
+        ("NVIDIA GB200", 8000),
+        ("NVIDIA B300 SXM6 AC", 7700),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 1597),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 1792),
+        ("NVIDIA L20Y", None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
         ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", None),
     ],

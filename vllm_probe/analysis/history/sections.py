@@ -68,7 +68,7 @@ def from_rollups(
         latency=latency.describe(totals.latency()),
         delays=delays(totals, flags),
         scheduler=scheduler.describe(_scheduler(totals)),
-        phases=phases.describe(by_phase, recent.limits.data["bound"]),
+        phases=phases.describe(by_phase, recent.limits.data.bound),
         batch_sizes=batch_sizes.describe(_batch_sizes(pooled, by_phase)),
         regions=_regions(pooled, by_phase, said),
         ranks=_with_late_rank(

@@ -190,7 +190,7 @@ def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Sec
         gpus.section(recording),
     )
     fit_costs(database)
-    by_phase = phases.section(database, limited.data["bound"])
+    by_phase = phases.section(database, limited.data.bound)
     names, has_lines = list(by_phase.data.phases), bool(read.data.timer_lines)
     return {
         "scope": read,

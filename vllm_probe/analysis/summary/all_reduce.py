@@ -1,5 +1,7 @@
 """The all-reduce check that the server ran at start-up, if it was asked to."""
 
+import msgspec
+
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.causes.finding import Finding
@@ -9,16 +11,28 @@ from vllm_probe.formats.reading import read_matching
 
 _WORST_FIRST = ("MAJOR", "MINOR", "UNKNOWN", "OK")
 _MAX_SHOWN = 16
-_JSON_KEYS = {"run", "dp_rank", "pp_rank", "status", "reason", "likely_causes"}
 
 
-def section(recording: Recording) -> Section:
+class Grade(msgspec.Struct):
+    run: str | None
+    dp_rank: int | None
+    pp_rank: int | None
+    status: str
+    reason: str
+    likely_causes: list[str]
+
+
+class Grades(msgspec.Struct):
+    all_reduce: list[Grade]
+
+
+def section(recording: Recording) -> Section[Grades]:
     checks = read_checks(recording)
     lines = [
         f"All-reduce at start-up{_group(check, checks)}: {check.status}. {check.reason}"
         for check in checks[:_MAX_SHOWN]
     ]
-    data = {"all_reduce": [check.model_dump(include=_JSON_KEYS) for check in checks]}
+    data = Grades(msgspec.convert(checks, list[Grade], from_attributes=True))
     return Section(data, _findings(checks), lines=lines)
 
 
@@ -60,4 +74,5 @@ def _findings(checks: list[Check]) -> list[Finding]:
         "room for the KV cache."
     )
     evidence = [f"Possible cause: {cause}" for cause in worst.likely_causes]
-    return [Finding("all_reduce", text, advice=advice, evidence=evidence)]
+    headline = "The links between the GPUs failed their check."
+    return [Finding("all_reduce", text, advice=advice, evidence=evidence, headline=headline)]

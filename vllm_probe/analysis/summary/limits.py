@@ -1,10 +1,14 @@
 """What holds the server back apart from the model: the host, and padding."""
 
-from vllm_probe.analysis import advice
-from vllm_probe.analysis.read.database import Database, Row
+from typing import Literal
+
+import msgspec
+
+from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.causes.finding import Finding
+from vllm_probe.causes.finding import Change, Finding
+from vllm_probe.formats.releases import Releases, release_has, release_of
 from vllm_probe.wording import percent, whole
 
 # From this share of decoding time without work on the device, the host is the limit.
@@ -12,91 +16,189 @@ HOST_BOUND_IDLE_SHARE = 0.2
 # A host that needs this much of the device's time to launch a model's kernels is being waited for.
 _LAUNCH_BOUND_SHARE = 0.9
 _PADDING_SHARE = 0.1
-# Anything less would print as 0.00 ms.
-_SHOWN_GAP_MS = 0.005
-_ON_CPU = "the model runs on the CPU, which is host and device at once."
+# A longer gap is a pause, which is a finding of its own and says nothing about the other steps.
+_PAUSE_MS = 1000
+# The kernels that prepare a batch take 0.03 to 0.18 ms in published traces. A run's own minimum
+# would not do: where the host is always behind, that has the wait in it too.
+_PREPARING_KERNELS_MS = 0.2
+# Later releases have it on wherever it works, and refuse to start if it is forced elsewhere.
+_ASYNC_OFF_BY_DEFAULT = Releases(gone_in="0.14")
+_ON_CPU = "the records have no device's times, as on a CPU, which is host and device at once."
+_HEADLINE = "The GPU waits for the host, which limits the speed of decoding."
 
 
-def section(recording: Recording) -> Section:
-    bound, padding = _bound(recording), _padding(recording.database)
-    verdict = bound["verdict"]
-    opening = f"{verdict.title()}-bound" if verdict else "Host- or device-bound does not show"
-    lines = [f"{opening}: {bound['explanation']}"]
-    found = []
-    if verdict == "host":
-        found.append(Finding("bound", lines[0], advice=advice.host_bound(recording.flags)))
-    elif bound["explanation"] == _ON_CPU:
-        lines = []
-    if padding:
-        lines.append(
-            f"Padding: {percent(padding['waste_share'])} of the "
-            f"{whole(padding['padded_tokens'])} tokens computed."
-        )
-        if padding["waste_share"] >= _PADDING_SHARE:
-            text = (
-                f"{padding['waste_share']:.0%} of the tokens computed are padding. CUDA graph "
-                "capture sizes closer to the usual batch sizes would reduce that."
-            )
-            found.append(Finding("padding", text, problem=False))
-    return Section({"bound": bound, "padding": padding}, found, lines=lines)
+class Bound(msgspec.Struct):
+    verdict: Literal["host", "device"] | None
+    device_idle_share: float | None
+    explanation: str
 
 
-def _bound(recording: Recording) -> Row:
-    """Whether the host or the device limits decoding.
+class Padding(msgspec.Struct):
+    tokens: int
+    padded_tokens: int
+    waste_share: float
 
-    The device is idle before a step, and between its model and its sampling. Only steps that
-    decode count: a request was running then, so the server was not merely waiting for one. A
-    pause is a finding of its own, and says nothing about the other steps.
+
+class Limits(msgspec.Struct):
+    bound: Bound
+    padding: Padding | None
+
+
+class _Decoding(msgspec.Struct):
+    """Of the steps that decode: a request ran then, so the device was not waiting for one."""
+
+    forwards: int
+    on_host: int
+    pipeline: bool | None
+    launch_bound: bool | None
+    # The means of a step's length and of the device's waits in it.
+    step_ms: float | None
+    between_ms: float | None
+    preparing_ms: float | None
+    before_sampling_ms: float | None
+    # The most that it can have waited for its batch in records that do not say.
+    unseen_ms: float | None
+    # The largest batch, if most steps that only decode replayed no graph.
+    eager_tokens: int | None
+    eager_requests: int | None
+
+
+def idle_while_preparing(device_ms: str = "prepare_ms") -> str:
+    """SQL for the time for which a device waited between a step's start and its model's.
+
+    It cannot wait for longer than the host takes. A step with a prefill is left out, since it may
+    run an encoder or load an adapter there.
     """
-    row = recording.database.row(f"""
-        SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
-            max(pp_rank) > 0 AS pipeline,
-            sum(device_gap_ms + coalesce(sample_gap_ms, 0))
-                / nullif(sum(device_gap_ms + step_ms(forward_ms, sample_gap_ms)), 0) AS idle_share,
-            avg(device_gap_ms) AS gap_ms, avg(sample_gap_ms) AS before_sampling_ms,
-            avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE}, false)::INTEGER)
-                FILTER (clock = 'cuda' AND NOT detail) AS launch_bound
-        FROM warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL
-            AND coalesce(device_gap_ms, 0) < {1000 * advice.FREEZE_S}""")
-    idle, verdict = row["idle_share"], None
-    if not row["forwards"]:
-        why = "no forward is known to have decoded."
-    elif row["on_host"] == row["forwards"]:
-        idle, why = None, _ON_CPU
-    elif recording.synchronized:
-        why = "`sync` mode makes the host and the device wait for each other."
-    elif idle is None:
-        why = "the records do not have the device's gap between steps."
-    elif row["pipeline"] or recording.flags.get("pipeline_parallel_size") not in (None, 1):
-        why = (
-            f"a pipeline stage also waits for the other stages. Its device is idle for {idle:.0%} "
-            "of the time while decoding."
-        )
-    else:
-        verdict = "host" if idle >= HOST_BOUND_IDLE_SHARE else "device"
-        why = (
-            f"while decoding, the device is idle between steps for {idle:.0%} of the time "
-            f"({row['gap_ms']:.2f} ms a step)."
-        )
-        if (before_sampling_ms := row["before_sampling_ms"] or 0) >= _SHOWN_GAP_MS:
-            why = (
-                f"while decoding, the device is idle for {idle:.0%} of the time "
-                f"({row['gap_ms']:.2f} ms between steps, {before_sampling_ms:.2f} ms before "
-                "sampling)."
-            )
-        if verdict == "device" and (row["launch_bound"] or 0) > 0.5:
-            verdict = "host"
-            why = (
-                "the host takes as long to launch the model's kernels as the device takes to "
-                "finish them. Full CUDA graphs remove that cost."
-            )
-    return {"verdict": verdict, "device_idle_share": idle, "explanation": why}
+    host_ms = "regions['step.execute'].host_ms - regions['model.forward'].host_ms"
+    return f"""if(phase = 'decode' AND clock = 'cuda' AND {device_ms} IS NOT NULL,
+        greatest(0, least({device_ms} - {_PREPARING_KERNELS_MS}, {host_ms})), 0)"""
 
 
-def _padding(database: Database) -> Row | None:
-    row = database.row("""
+def section(recording: Recording) -> Section[Limits]:
+    decoding = _measure(recording)
+    bound = _judge(decoding, recording)
+    opening = (
+        f"{bound.verdict.title()}-bound" if bound.verdict else "Host- or device-bound does not show"
+    )
+    lines = [f"{opening}: {bound.explanation}"] * (bound.explanation != _ON_CPU)
+    found = [_host_bound(lines[0], decoding, recording)] if bound.verdict == "host" else []
+    query = """
         SELECT sum(tokens) AS tokens, sum(padded_tokens) AS padded_tokens,
             1 - sum(tokens) / sum(padded_tokens) AS waste_share
         FROM steps WHERE counted AND is_serving(phase) AND tokens > 0 AND padded_tokens >= tokens
-    """)
-    return None if row["tokens"] is None else row
+        HAVING count(*) > 0"""
+    if padding := next(iter(recording.database.read(Padding, query)), None):
+        share, tokens = padding.waste_share, padding.padded_tokens
+        lines.append(f"Padding: {percent(share)} of the {whole(tokens)} tokens computed.")
+        if share >= _PADDING_SHARE:
+            text = (
+                f"{share:.0%} of the tokens computed are padding. CUDA graph capture sizes closer "
+                "to the usual batch sizes would reduce that."
+            )
+            found.append(Finding("padding", text, problem=False))
+    return Section(Limits(bound, padding), found, lines=lines)
+
+
+def _measure(recording: Recording) -> _Decoding:
+    outside_model_ms = "regions['step.execute'].total_ms - regions['model.forward'].total_ms"
+    query = f"""
+        SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
+            max(pp_rank) > 0 AS pipeline,
+            avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE}, false)::INTEGER)
+                FILTER (clock = 'cuda' AND NOT detail) > 0.5 AS launch_bound,
+            avg(device_gap_ms + step_ms(forward_ms, sample_gap_ms)) AS step_ms,
+            avg(device_gap_ms) AS between_ms, avg({idle_while_preparing()}) AS preparing_ms,
+            avg(coalesce(sample_gap_ms, 0)) AS before_sampling_ms,
+            avg(if(prepare_ms IS NULL, {idle_while_preparing(outside_model_ms)}, 0)) AS unseen_ms,
+            avg((graph = 'none')::INTEGER) FILTER (phase = 'decode') > 0.5 AS eager,
+            if(eager, max(tokens) FILTER (phase = 'decode'), NULL) AS eager_tokens,
+            if(eager, max(requests) FILTER (phase = 'decode'), NULL) AS eager_requests
+        FROM warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL
+            AND coalesce(device_gap_ms, 0) < {_PAUSE_MS}"""
+    return recording.database.read_one(_Decoding, query)
+
+
+def _judge(decoding: _Decoding, recording: Recording) -> Bound:
+    if not decoding.forwards:
+        return Bound(None, None, "no forward is known to have decoded.")
+    if decoding.on_host == decoding.forwards:
+        return Bound(None, None, _ON_CPU)
+    if any(s.reason == "unreliable_times" for s in find_blind_spots(recording.inputs.folders)):
+        return Bound(None, None, "this GPU's times are not reliable.")
+    if not decoding.step_ms:
+        return Bound(None, None, "the records do not have the device's gap between steps.")
+    waits_ms = {
+        "between steps": decoding.between_ms or 0,
+        "while the host prepares the batch": decoding.preparing_ms or 0,
+        "before sampling": decoding.before_sampling_ms or 0,
+    }
+    idle = round(sum(waits_ms.values()) / decoding.step_ms, 6)
+    parts = ", ".join(f"{ms:.2f} ms {where}" for where, ms in waits_ms.items() if round(ms, 2))
+    why = f"while decoding, the device is idle for {idle:.0%} of the time"
+    why += f" ({parts})." if parts else "."
+    if recording.synchronized:
+        return Bound(None, idle, "`sync` mode makes the host and the device wait for each other.")
+    if decoding.pipeline or recording.flags.get("pipeline_parallel_size") not in (None, 1):
+        return Bound(None, idle, f"{why} But a pipeline stage also waits for the other stages.")
+    if idle >= HOST_BOUND_IDLE_SHARE:
+        if recording.flags.get("data_parallel_size") not in (None, 1):
+            why += " Data-parallel engines that step together also wait for each other's hosts."
+        return Bound("host", idle, why)
+    if decoding.launch_bound:
+        why = (
+            "the host takes as long to launch the model's kernels as the device takes to finish "
+            "them. Full CUDA graphs remove that cost."
+        )
+        return Bound("host", idle, why)
+    if idle + (decoding.unseen_ms or 0) / decoding.step_ms >= HOST_BOUND_IDLE_SHARE:
+        why += " These records do not say whether it also waits while the host prepares the batch."
+        return Bound(None, idle, why)
+    return Bound("device", idle, why)
+
+
+def graph_size_flag(version: str | None, phase: str) -> str | None:
+    """The flag that gives a phase's larger batches CUDA graphs, if the release has one."""
+    flags = (
+        "-cc.max_decode_cudagraph_capture_requests"
+        if phase == "decode"
+        else "-cc.max_prefill_cudagraph_capture_tokens",
+        # Where the two above exist, this one would replace both of their defaults.
+        "--max-cudagraph-capture-size",
+        "--cuda-graph-sizes",
+    )
+    return next((flag for flag in flags if release_has(version, flag)), None)
+
+
+def _host_bound(text: str, decoding: _Decoding, recording: Recording) -> Finding:
+    flags, versions = recording.flags, {each.versions.get("vllm") for each in recording.launches}
+    version = versions.pop() if len(versions) == 1 else None
+    graph_flag = graph_size_flag(version, "decode")
+    largest = flags.get("compilation.max_cudagraph_capture_size")
+    too_large = isinstance(largest, int) and 0 < largest < (decoding.eager_tokens or 0)
+    graphs_price = "a longer start, and some GPU memory"
+    if flags.get("enforce_eager"):
+        change = Change("--enforce-eager", True, False, graphs_price)
+        advice = f"Leave out {change}, so that CUDA graphs launch the kernels."
+    elif too_large and graph_flag:
+        if graph_flag.endswith("requests"):
+            change = Change(graph_flag, None, decoding.eager_requests, graphs_price)
+        else:
+            change = Change(graph_flag, largest, decoding.eager_tokens, graphs_price)
+        advice = f"Try {change}, since most batches are too large for the CUDA graphs."
+    elif (
+        flags.get("async_scheduling") is False
+        and release_has(version, "--async-scheduling")
+        and release_of(version) in _ASYNC_OFF_BY_DEFAULT
+        and "speculative.method" not in flags
+        and flags.get("distributed_executor_backend") in ("mp", "uni")
+    ):
+        change = Change("--async-scheduling", False, True, "structured output may not work with it")
+        advice = f"Try {change}, which prepares the next step while the GPU runs this one."
+    else:
+        advice = (
+            "Give vLLM faster cores of its own, and look for host work in each step, such as "
+            "structured output or a logits processor. `vllm-probe trace` shows the gaps."
+        )
+        return Finding("bound", text, advice=advice, headline=_HEADLINE)
+    advice += f" The price: {change.price}."
+    return Finding("bound", text, advice=advice, changes=[change], headline=_HEADLINE)

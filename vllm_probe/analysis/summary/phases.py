@@ -2,7 +2,8 @@
 
 from msgspec import Struct, convert
 
-from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.database import Database
+from vllm_probe.analysis.summary.limits import Bound
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import milliseconds, percent, whole
@@ -37,7 +38,7 @@ class Phases(Struct):
         return next(serving, next(iter(self.phases), None))
 
 
-def section(database: Database, bound: Row) -> Section[Phases]:
+def section(database: Database, bound: Bound) -> Section[Phases]:
     rows = database.rows(f"""
         WITH times AS (
             SELECT phase, count(*) AS count, quantile_cont(forward_ms, [0.5, 0.99]) AS q,
@@ -58,11 +59,11 @@ def section(database: Database, bound: Row) -> Section[Phases]:
     return describe(Phases({row["phase"]: convert(row, PhaseTimes) for row in rows}), bound)
 
 
-def describe(data: Phases, bound: Row) -> Section[Phases]:
+def describe(data: Phases, bound: Bound) -> Section[Phases]:
     return Section(data, _findings(data, bound), _table(data.phases), _lines(data.phases))
 
 
-def _findings(data: Phases, bound: Row) -> list[Finding]:
+def _findings(data: Phases, bound: Bound) -> list[Finding]:
     name, rows = data.main, data.phases
     if name is None or (phase := rows[name]).p50_ms is None:
         return []
@@ -72,8 +73,8 @@ def _findings(data: Phases, bound: Row) -> list[Finding]:
     text += f" takes {milliseconds(phase.p50_ms)} ms (p99 {milliseconds(phase.p99_ms)})."
     if len(rows) > 1 and phase.time_share is not None:
         text += f" That phase has {phase.time_share:.0%} of the time."
-    if bound["verdict"] == "device":
-        text += f" Device-bound: {bound['explanation']}"
+    if bound.verdict == "device":
+        text += f" Device-bound: {bound.explanation}"
     return [Finding("time", text, problem=False)]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import read_launch
 from vllm_probe.analysis.read.selection import Selection
@@ -15,48 +14,38 @@ from vllm_probe.formats.names import ALL_REDUCE
 
 
 @dataclass
-class FoldedStep:
-    """One step on one rank."""
-
-    phase: str
-    tokens: int | None
-    work: dict[str, int]
-    replayed: bool
-    idle_ms: float
-    longest_idle_ms: float
-    # The idle time, and the time in which some kernel ran. Streams may overlap.
-    elapsed_ms: float
-    region_ms: dict[str, float]
-
-    @property
-    def kernel_ms(self) -> float:
-        return sum(self.region_ms.values())
+class TraceTotals:
+    file: str
+    rank: int | None
+    gpu_name: str | None
+    steps: int
+    kernel_ms: float
+    all_reduce_ms: float
 
 
 @dataclass
 class Fold:
-    # Of each trace: its `file`, `rank`, `gpu_name`, `steps`, `kernel_ms` and `all_reduce_ms`.
-    traces: list[Row] = field(default_factory=list)
-    steps: list[FoldedStep] = field(default_factory=list)
+    traces: list[TraceTotals] = field(default_factory=list)
+    # Of all the ranks.
+    steps: list[Step] = field(default_factory=list)
     # Both are by phase, region and the kernel's name.
     kernel_ms: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     calls: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     on_gpu: bool = True
     # vLLM's `dtype` and `quantization`, which only a capture has.
-    flags: Row = field(default_factory=dict)
+    flags: dict[str, str | None] = field(default_factory=dict)
     # Known for a capture that is still in its launch folder.
     vllm_version: str | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def gpu_name(self) -> str | None:
-        name: str | None = self.traces[0]["gpu_name"]
-        return name
+        return self.traces[0].gpu_name
 
     @property
-    def phases(self) -> dict[str, list[FoldedStep]]:
+    def phases(self) -> dict[str, list[Step]]:
         """The steps of each phase, the phase with the most time first."""
-        phases: dict[str, list[FoldedStep]] = {}
+        phases: dict[str, list[Step]] = {}
         for step in self.steps:
             phases.setdefault(step.phase, []).append(step)
         return dict(sorted(phases.items(), key=lambda item: -sum(s.kernel_ms for s in item[1])))
@@ -78,7 +67,7 @@ def fold(paths: Sequence[Path], selection: Selection | None = None) -> Fold:
             continue
         if result.traces and (trace.on_gpu, trace.gpu_name) != (result.on_gpu, result.gpu_name):
             raise InputError(
-                f"{result.traces[0]['file']} and {trace.name} are of different devices, so their "
+                f"{result.traces[0].file} and {trace.name} are of different devices, so their "
                 "steps cannot be pooled. Give one server's traces, or use `vllm-probe compare`."
             )
         ranks.add(trace.rank or 0)
@@ -95,7 +84,7 @@ def fold(paths: Sequence[Path], selection: Selection | None = None) -> Fold:
             f"No step matches {selection.describe()}. The traces have phases {sorted(phases)} and "
             f"ranks {sorted(ranks)}."
         )
-    if len({trace["rank"] for trace in result.traces}) < len(result.traces):
+    if len({trace.rank for trace in result.traces}) < len(result.traces):
         result.notes.append(
             "Some traces have the same rank, so they are of other times or engines."
         )
@@ -125,17 +114,12 @@ def _why_no_steps(trace: Trace) -> tuple[str, str]:
 
 
 def _add(result: Fold, trace: Trace, steps: list[Step]) -> None:
-    folded = [_fold_step(result, step) for step in steps]
-    result.steps += folded
+    for step in steps:
+        _fold_step(result, step)
+    kernel_ms = sum(step.kernel_ms for step in steps)
+    all_reduce_ms = sum(step.region_ms.get(ALL_REDUCE, 0) for step in steps)
     result.traces.append(
-        {
-            "file": trace.name,
-            "rank": trace.rank,
-            "gpu_name": trace.gpu_name,
-            "steps": len(folded),
-            "kernel_ms": sum(step.kernel_ms for step in folded),
-            "all_reduce_ms": sum(step.region_ms.get(ALL_REDUCE, 0) for step in folded),
-        }
+        TraceTotals(trace.name, trace.rank, trace.gpu_name, len(steps), kernel_ms, all_reduce_ms)
     )
     result.on_gpu = trace.on_gpu
     result.notes += trace.notes
@@ -143,27 +127,14 @@ def _add(result: Fold, trace: Trace, steps: list[Step]) -> None:
         result.flags = {"dtype": trace.facts.dtype, "quantization": trace.facts.quantization}
 
 
-def _fold_step(result: Fold, step: Step) -> FoldedStep:
+def _fold_step(result: Fold, step: Step) -> None:
     durations_us: dict[tuple[str, str], list[float]] = {}
     for kernel, region in zip(step.kernels, step.regions, strict=True):
         durations_us.setdefault((region, kernel.name), []).append(kernel.duration_us)
-    region_ms: dict[str, float] = {}
     for (region, name), each_us in durations_us.items():
         ms = sum(each_us) / 1000
-        region_ms[region] = region_ms.get(region, 0) + ms
+        step.region_ms[region] = step.region_ms.get(region, 0) + ms
         result.kernel_ms[step.phase, region, name] += ms  # type: ignore[assignment]
         result.calls[step.phase, region, name] += len(each_us)
-    times_ms = (
-        us / 1000 for us in (step.idle_us, step.longest_idle_us, step.idle_us + step.busy_us)
-    )
-    idle_ms, longest_ms, elapsed_ms = times_ms
-    return FoldedStep(
-        step.phase,
-        step.tokens,
-        step.work,
-        step.replayed,
-        idle_ms,
-        longest_ms,
-        elapsed_ms,
-        region_ms,
-    )
+    step.kernels, step.regions = [], []
+    result.steps.append(step)

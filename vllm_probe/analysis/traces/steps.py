@@ -30,17 +30,20 @@ class Step:
     # vLLM's estimates, which only a capture has.
     work: dict[str, int] = field(default_factory=dict)
     warm_up: bool = False
+    # Each kernel, and its region. Folding empties both, and keeps the sums in `region_ms`.
     kernels: list[Kernel] = field(default_factory=list)
-    # One for each kernel.
     regions: list[str] = field(default_factory=list)
+    region_ms: dict[str, float] = field(default_factory=dict)
+    replayed: bool = False
     # The time in which no kernel ran: inside the step, and before it if it decodes.
-    idle_us: float = 0.0
-    longest_idle_us: float = 0.0
-    busy_us: float = 0.0
+    idle_ms: float = 0.0
+    longest_idle_ms: float = 0.0
+    # The idle time, and the time in which some kernel ran. Streams may overlap.
+    elapsed_ms: float = 0.0
 
     @property
-    def replayed(self) -> bool:
-        return any(kernel.in_graph for kernel in self.kernels)
+    def kernel_ms(self) -> float:
+        return sum(self.region_ms.values())
 
 
 def steps_of(trace: Trace) -> list[Step]:
@@ -60,6 +63,7 @@ def steps_of(trace: Trace) -> list[Step]:
     _measure_idleness(steps)
     for step in steps:
         step.regions = _regions(step.kernels, named)
+        step.replayed = any(kernel.in_graph for kernel in step.kernels)
     return [step for step in steps if not step.warm_up]
 
 
@@ -107,11 +111,11 @@ def _measure_idleness(steps: list[Step]) -> None:
         began_us = busy_until_us
         for start_us, duration_us, _, _, _, _ in step.kernels:
             if start_us > busy_until_us:
-                step.idle_us += start_us - busy_until_us
-                step.longest_idle_us = max(step.longest_idle_us, start_us - busy_until_us)
+                step.idle_ms += (gap_ms := (start_us - busy_until_us) / 1000)
+                step.longest_idle_ms = max(step.longest_idle_ms, gap_ms)
             if start_us + duration_us > busy_until_us:
                 busy_until_us = start_us + duration_us
-        step.busy_us = busy_until_us - began_us - step.idle_us
+        step.elapsed_ms = (busy_until_us - began_us) / 1000
 
 
 def _named_regions(trace: Trace) -> list[Span]:

@@ -1,20 +1,22 @@
 """What `summary`, `report` and `capture` say about folded traces."""
 
 import re
-from collections import Counter
-from dataclasses import asdict, dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from statistics import mean
+from typing import Any
 
-from vllm_probe.analysis.read.database import Row
+import msgspec
+
 from vllm_probe.analysis.summary import near_limit
-from vllm_probe.analysis.summary.limits import HOST_BOUND_IDLE_SHARE
+from vllm_probe.analysis.summary.limits import HOST_BOUND_IDLE_SHARE, graph_size_flag
 from vllm_probe.analysis.summary.region_names import region_words
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.analysis.traces.fold import Fold, FoldedStep
+from vllm_probe.analysis.traces.fold import Fold
 from vllm_probe.analysis.traces.position import UNCLASSIFIED
+from vllm_probe.analysis.traces.steps import Step
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.names import ATTENTION, ATTENTION_KERNEL
-from vllm_probe.formats.releases import release_has
 from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 
 _KERNELS_IN_JSON = 20
@@ -25,6 +27,42 @@ _UNCLASSIFIED_SHARE = 0.05
 # So that a table fits 100 columns.
 _NAME_CHARACTERS = 48
 _NAME_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|^std::enable_if.*?::type ")
+
+
+class PhaseTimes(msgspec.Struct):
+    """The times are means for a step, except the longest."""
+
+    count: int
+    graph_steps: int
+    mean_tokens: float | None
+    mean_ms: float
+    kernel_ms: float
+    overlap_ms: float
+    idle_ms: float
+    longest_idle_ms: float
+    idle_share: float | None
+
+
+class Time(msgspec.Struct):
+    """Means for a step, and the share of the phase's kernel time."""
+
+    self_ms: float
+    share: float | None
+    calls: float
+
+    @property
+    def cells(self) -> tuple[str | None, ...]:
+        return milliseconds(self.self_ms), percent(self.share), whole(self.calls)
+
+
+class KernelTime(Time):
+    name: str
+
+
+class RegionTime(Time):
+    phase: str
+    region: str
+    kernels: list[KernelTime]
 
 
 @dataclass(frozen=True)
@@ -45,14 +83,13 @@ class TraceSummary:
     def verdict(self) -> str:
         return self.findings[0].text
 
-    def as_json(self) -> Row:
-        found = [asdict(finding) for finding in self.findings]
-        data = {key: value for each in vars(self).values() for key, value in each.as_json().items()}
-        return {"verdict": self.verdict, "findings": found} | data
+    def as_json(self) -> dict[str, Any]:
+        data = {"verdict": self.verdict, "findings": msgspec.to_builtins(self.findings)}
+        return data | {k: v for each in vars(self).values() for k, v in each.as_json().items()}
 
 
 def summarize_fold(fold: Fold, name_characters: int = _NAME_CHARACTERS) -> TraceSummary:
-    rows = _region_rows(fold)
+    rows = _region_times(fold)
     return TraceSummary(
         _scope(fold),
         _phases(fold),
@@ -88,37 +125,37 @@ def _ranks(fold: Fold) -> Section:
         return Section({})
     rows = [
         (
-            trace["rank"],
-            whole(trace["steps"]),
-            milliseconds((trace["kernel_ms"] - trace["all_reduce_ms"]) / trace["steps"]),
-            milliseconds(trace["all_reduce_ms"] / trace["steps"]),
+            trace.rank,
+            whole(trace.steps),
+            milliseconds((trace.kernel_ms - trace.all_reduce_ms) / trace.steps),
+            milliseconds(trace.all_reduce_ms / trace.steps),
         )
-        for trace in sorted(fold.traces, key=lambda trace: trace["rank"] or 0)
+        for trace in sorted(fold.traces, key=lambda trace: trace.rank or 0)
     ]
     table = Table("Ranks, mean per step", ("rank", "steps", "own work ms", "all-reduce ms"), rows)
     line = "An all-reduce includes the wait for the other ranks, so a late rank has the shortest."
-    return Section({}, table=table, lines=[line] * any(t["all_reduce_ms"] for t in fold.traces))
+    return Section({}, table=table, lines=[line] * any(t.all_reduce_ms for t in fold.traces))
 
 
-def _phase_row(steps: list[FoldedStep]) -> Row:
+def _phase_times(steps: list[Step]) -> PhaseTimes:
     tokens = [step.tokens for step in steps if step.tokens is not None]
     elapsed_ms, idle_ms = mean(s.elapsed_ms for s in steps), mean(s.idle_ms for s in steps)
     kernel_ms = mean(step.kernel_ms for step in steps)
-    return {
-        "count": len(steps),
-        "graph_steps": sum(step.replayed for step in steps),
-        "mean_tokens": mean(tokens) if len(tokens) == len(steps) else None,
-        "mean_ms": elapsed_ms,
-        "kernel_ms": kernel_ms,
-        "overlap_ms": round(max(kernel_ms + idle_ms - elapsed_ms, 0), 6),
-        "idle_ms": idle_ms,
-        "longest_idle_ms": max(step.longest_idle_ms for step in steps),
-        "idle_share": idle_ms / elapsed_ms if elapsed_ms else None,
-    }
+    return PhaseTimes(
+        count=len(steps),
+        graph_steps=sum(step.replayed for step in steps),
+        mean_tokens=mean(tokens) if len(tokens) == len(steps) else None,
+        mean_ms=elapsed_ms,
+        kernel_ms=kernel_ms,
+        overlap_ms=round(max(kernel_ms + idle_ms - elapsed_ms, 0), 6),
+        idle_ms=idle_ms,
+        longest_idle_ms=max(step.longest_idle_ms for step in steps),
+        idle_share=idle_ms / elapsed_ms if elapsed_ms else None,
+    )
 
 
 def _phases(fold: Fold) -> Section:
-    rows = {phase: _phase_row(steps) for phase, steps in fold.phases.items()}
+    rows = {phase: _phase_times(steps) for phase, steps in fold.phases.items()}
     busy, idle = ("kernels", "idle") if fold.on_gpu else ("regions", "outside")
     table = Table(
         "Steps, mean of each",
@@ -126,9 +163,9 @@ def _phases(fold: Fold) -> Section:
         [
             (
                 phase,
-                *(whole(row[key]) for key in ("count", "graph_steps", "mean_tokens")),
-                *(milliseconds(row[key]) for key in ("mean_ms", "kernel_ms", "idle_ms")),
-                percent(row["idle_share"]),
+                *map(whole, (row.count, row.graph_steps, row.mean_tokens)),
+                *map(milliseconds, (row.mean_ms, row.kernel_ms, row.idle_ms)),
+                percent(row.idle_share),
             )
             for phase, row in rows.items()
         ],
@@ -139,37 +176,36 @@ def _phases(fold: Fold) -> Section:
         else "Outside is the time in no operator or region: Python, and waiting for the engine."
     )
     overlaps = [
-        f"In {_a_step(phase)}, {duration(row['overlap_ms'])} of the kernels' time runs beside "
+        f"In {_a_step(phase)}, {duration(row.overlap_ms)} of the kernels' time runs beside "
         "other kernels, on other streams. So the regions add up to more than the GPU's busy time."
         for phase, row in rows.items()
-        if fold.on_gpu and row["overlap_ms"] > _SHOWN_SHARE * row["kernel_ms"]
+        if fold.on_gpu and row.overlap_ms > _SHOWN_SHARE * row.kernel_ms
     ]
     found = _idle_findings(*next(iter(rows.items())), fold.vllm_version) if fold.on_gpu else []
     return Section({"phases": rows}, found, table, [line, *overlaps])
 
 
-def _idle_findings(phase: str, row: Row, version: str | None) -> list[Finding]:
-    if row["idle_share"] is None:
+def _idle_findings(phase: str, row: PhaseTimes, version: str | None) -> list[Finding]:
+    if row.idle_share is None:
         return []
     text = (
-        f"The GPU is idle for {row['idle_share']:.0%} of {_a_step(phase)} "
-        f"({duration(row['idle_ms'])} of {duration(row['mean_ms'])})."
+        f"The GPU is idle for {row.idle_share:.0%} of {_a_step(phase)} "
+        f"({duration(row.idle_ms)} of {duration(row.mean_ms)})."
     )
-    if row["idle_share"] < HOST_BOUND_IDLE_SHARE:
+    if row.idle_share < HOST_BOUND_IDLE_SHARE:
         return [Finding("idle", text, problem=False)]
-    if row["longest_idle_ms"] > row["count"] * row["idle_ms"] / 2:
+    if row.longest_idle_ms > row.count * row.idle_ms / 2:
         text += (
-            f" Most of that is one pause of {duration(row['longest_idle_ms'])}, which may be the "
+            f" Most of that is one pause of {duration(row.longest_idle_ms)}, which may be the "
             "profiler's own. Trace more steps to tell."
         )
         return [Finding("idle", text, problem=False)]
     advice = "Check it without the profiler: `vllm-probe summary` on the launch folder."
-    if not row["graph_steps"]:
-        sizes = "--max-cudagraph-capture-size", "--cuda-graph-sizes"
-        size = next((flag for flag in sizes if release_has(version, flag)), "the largest graph")
+    if not row.graph_steps:
+        size = graph_size_flag(version, phase) or "the largest graph"
         advice += (
             " These steps replay no CUDA graph. Leave out --enforce-eager if it is on, or else "
-            f"raise {size} to their tokens. The price: some GPU memory."
+            f"raise {size} to their size. The price: some GPU memory."
         )
     return [Finding("bound", f"{text} It waits for the host to launch work.", advice=advice)]
 
@@ -178,53 +214,37 @@ def _a_step(phase: str) -> str:
     return "a step" if phase == "unknown" else f"a {phase} step"
 
 
-def _region_rows(fold: Fold) -> list[Row]:
+def _region_times(fold: Fold) -> list[RegionTime]:
     """Each phase's regions, the largest first. `unclassified` is there even at zero."""
-    kernels: dict[tuple[str, str], Counter[str]] = {}
-    for phase in fold.phases:
-        kernels[phase, UNCLASSIFIED] = Counter()
-    for (phase, region, name), ms in fold.kernel_ms.items():
-        kernels.setdefault((phase, region), Counter())[name] = ms
     rows = []
     for phase, steps in fold.phases.items():
         phase_ms, count = sum(step.kernel_ms for step in steps), len(steps)
-        own = {region: each for (of, region), each in kernels.items() if of == phase}
-        for region, each in sorted(own.items(), key=lambda item: -item[1].total()):
-            top = [
-                {
-                    "name": name,
-                    "self_ms": ms / count,
-                    "share": ms / phase_ms if phase_ms else None,
-                    "calls": fold.calls[phase, region, name] / count,
-                }
-                for name, ms in each.most_common(_KERNELS_IN_JSON)
-            ]
-            rows.append(
-                {
-                    "phase": phase,
-                    "region": region,
-                    "self_ms": each.total() / count,
-                    "share": each.total() / phase_ms if phase_ms else None,
-                    "calls": sum(fold.calls[phase, region, name] for name in each) / count,
-                    "kernels": top,
-                }
-            )
+        regions: dict[str, list[KernelTime]] = {UNCLASSIFIED: []}
+        for key, ms in fold.kernel_ms.most_common():
+            if key[0] == phase:
+                share = ms / phase_ms if phase_ms else None
+                kernel = KernelTime(ms / count, share, fold.calls[key] / count, key[2])
+                regions.setdefault(key[1], []).append(kernel)
+        own = []
+        for region, kernels in regions.items():
+            self_ms, calls = sum(k.self_ms for k in kernels), sum(k.calls for k in kernels)
+            share = count * self_ms / phase_ms if phase_ms else None
+            own.append(RegionTime(self_ms, share, calls, phase, region, kernels[:_KERNELS_IN_JSON]))
+        rows += sorted(own, key=lambda row: -row.self_ms)
     return rows
 
 
-def _regions(fold: Fold, rows: list[Row]) -> Section:
-    phase, total_ms = rows[0]["phase"], sum(step.kernel_ms for step in fold.steps)
+def _regions(fold: Fold, rows: list[RegionTime]) -> Section:
+    phase, total_ms = rows[0].phase, sum(step.kernel_ms for step in fold.steps)
     unknown_ms = sum(step.region_ms.get(UNCLASSIFIED, 0) for step in fold.steps)
     unclassified = unknown_ms / total_ms if total_ms else 0.0
     what = "kernel time" if fold.on_gpu else "operator time"
-    shares: Counter[str] = Counter()
+    shares: dict[str, float] = defaultdict(float)
     for row in rows:
-        if row["phase"] == phase:
-            is_attention = row["region"] in (ATTENTION, ATTENTION_KERNEL)
-            shares["attention" if is_attention else region_words(row["region"])] += (
-                row["share"] or 0
-            )
-    largest = [f"{name} {share:.0%}" for name, share in shares.most_common(3) if share]
+        if row.phase == phase:
+            is_attention = row.region in (ATTENTION, ATTENTION_KERNEL)
+            shares["attention" if is_attention else region_words(row.region)] += row.share or 0
+    largest = [f"{name} {share:.0%}" for name, share in Counter(shares).most_common(3) if share]
     text = f"The largest parts of {_a_step(phase)}'s {what}: {', '.join(largest) or 'none'}."
     found = [Finding("regions", text, problem=False)]
     if unclassified >= _UNCLASSIFIED_SHARE:
@@ -233,43 +253,28 @@ def _regions(fold: Fold, rows: list[Row]) -> Section:
     table = Table(
         "Regions, mean per step",
         ("phase", "region", "ms", "share", "kernels" if fold.on_gpu else "operators"),
-        [
-            (
-                row["phase"],
-                row["region"],
-                milliseconds(row["self_ms"]),
-                percent(row["share"]),
-                whole(row["calls"]),
-            )
-            for row in rows
-        ],
+        [(row.phase, row.region, *row.cells) for row in rows],
     )
     lines = [f"Unclassified: {percent(unclassified)} of all the {what}."]
-    if any(row["region"] == ATTENTION for row in rows):
+    if any(row.region == ATTENTION for row in rows):
         lines.append(
             f"{ATTENTION} is attention's projections and cache writes, without its kernel."
         )
     return Section({"regions": rows, "unclassified_share": unclassified}, found, table, lines)
 
 
-def _kernels(fold: Fold, rows: list[Row], name_characters: int) -> Section:
-    phase = rows[0]["phase"]
+def _kernels(fold: Fold, rows: list[RegionTime], name_characters: int) -> Section:
+    phase = rows[0].phase
     table = Table(
         f"Top {'kernels' if fold.on_gpu else 'operators'} of {_a_step(phase)}",
         ("region", "ms", "share", "calls", "name"),
         [
-            (
-                row["region"],
-                milliseconds(kernel["self_ms"]),
-                percent(kernel["share"]),
-                whole(kernel["calls"]),
-                short_name(kernel["name"], name_characters),
-            )
+            (row.region, *kernel.cells, short_name(kernel.name, name_characters))
             for row in rows
-            if row["phase"] == phase
-            and ((row["share"] or 0) >= _SHOWN_SHARE or row["region"] == UNCLASSIFIED)
-            for place, kernel in enumerate(row["kernels"][:_KERNELS_SHOWN])
-            if not place or (kernel["share"] or 0) >= _SHOWN_SHARE
+            if row.phase == phase
+            and ((row.share or 0) >= _SHOWN_SHARE or row.region == UNCLASSIFIED)
+            for place, kernel in enumerate(row.kernels[:_KERNELS_SHOWN])
+            if not place or (kernel.share or 0) >= _SHOWN_SHARE
         ],
     )
     total_ms, calls = Counter[str](), Counter[str]()

@@ -61,7 +61,7 @@ def render_fold(folded: Fold, script: str) -> str:
         section(
             "regions",
             "Where a step's time goes",
-            figures.trace_regions(summary.regions.data["regions"]),
+            figures.trace_regions(summary.regions.as_json()["regions"]),
             *map(_titled, (summary.regions, summary.near_limit)),
         ),
         section("kernels", "Kernels", _titled(replace(summary.kernels, lines=()))),
