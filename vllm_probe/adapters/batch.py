@@ -13,17 +13,17 @@ _MAX_LENGTHS = 1024
 Lengths = list[tuple[int, int]]
 
 
-def batch_of(tokens: int, contexts: list[int], prefills: Lengths, engine_step: int = -1) -> Batch:
-    """`tokens` and `contexts` are those of all its requests, the prefills included."""
+def batch_fields(tokens: int, contexts: list[int], prefills: Lengths, step: int = -1) -> Any:
+    """A `Batch` as a plain tuple. `tokens` and `contexts` include those of the prefills."""
     phase, prefill_tokens, twice_attention, decode_context = "decode", 0, 0, sum(contexts)
     for length, context in prefills:
         prefill_tokens += length
         twice_attention += length * (2 * context + length)
         decode_context -= context
         phase = "mixed" if prefill_tokens < tokens else "prefill"
-    return Batch(
+    return (
         phase, len(contexts), prefill_tokens, tokens - prefill_tokens,
-        max(contexts) if contexts else 0, engine_step, decode_context, twice_attention // 2,
+        max(contexts) if contexts else 0, step, decode_context, twice_attention // 2,
     )  # fmt: skip
 
 
@@ -54,7 +54,7 @@ def describe(output: Any) -> Batch | None:
             # The second test finds a preempted request that is computing its context again.
             if not outputs or tokens - len(drafts.get(request_id, ())) > 1:
                 prefills.append((tokens, context))
-    return batch_of(total, contexts_of(output), prefills)
+    return Batch._make(batch_fields(total, contexts_of(output), prefills))
 
 
 def is_last_before_idle(output: Any) -> bool:

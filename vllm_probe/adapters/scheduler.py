@@ -14,7 +14,7 @@ from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters.admission import Admission
-from vllm_probe.adapters.batch import ENGINE_BATCH, batch_of, contexts_of
+from vllm_probe.adapters.batch import ENGINE_BATCH, batch_fields, contexts_of
 from vllm_probe.adapters.patches import Patches
 from vllm_probe.adapters.ranks import dp_rank_of
 from vllm_probe.adapters.requests import Followed, Requests, bare_id
@@ -99,11 +99,10 @@ class SchedulerWatch:
         self._pending: dict[Any, tuple[SchedulerStep, dict[str, int], list[Followed]]] = {}
         # The tokens and the end of the latest steps, newest first.
         self._recent: deque[tuple[dict[str, int], int]] = deque([({}, 0)], _STEPS_KEPT)
-        # Since when requests have waited for a step to end; 0 if none do, and in a pause.
-        self._awaited_us = 0
-        # The unfinished row of a time with requests and no tokens, and the end of the last one.
+        # Where the next row's interval begins. 0 if no request awaits a step, as in a pause.
+        self._row_from_us = 0
+        # The unfinished row of a time with requests and no tokens.
         self._wait: SchedulerStep | None = None
-        self._wait_end_us = 0
         # vLLM's PauseState, which is 0 outside a pause.
         self._pause: Any = 0
         self._updating = False
@@ -217,7 +216,7 @@ class SchedulerWatch:
         self._feature.fail(error)
 
     def _await_step(self, since_us: int) -> None:
-        self._awaited_us = since_us
+        self._row_from_us = since_us
         self._exporter.await_step(since_us)
 
     def _scheduled(self, output: Any, began_us: int) -> None:
@@ -259,19 +258,20 @@ class SchedulerWatch:
             new = [request.req_id for request in output.scheduled_new_reqs]
             requests.admit([*new, *_resumed(output.scheduled_cached_reqs)], tokens, step)
         prefills, expected = requests.take_prefills(tokens) if requests.prefilling else ([], [])
-        batch = batch_of(output.total_num_scheduled_tokens, contexts_of(output), prefills, number)
-        step.decode_tokens, step.decode_context = batch.decode_tokens, batch.decode_context
+        told = batch_fields(
+            output.total_num_scheduled_tokens, contexts_of(output), prefills, number
+        )
+        _, _, step.prefill_tokens, step.decode_tokens, _, _, step.decode_context, attention = told
         if prefills:
-            step.prefills, step.prefill_tokens = len(prefills), batch.prefill_tokens
+            step.prefills, step.prefill_attention = len(prefills), attention
             step.prefill_context = sum(context for _, context in prefills)
-            step.prefill_attention = batch.prefill_attention
         if self._preemptions:
             step.preemptions, self._preemptions = self._preemptions, 0
-        if not self._awaited_us:
+        if not self._row_from_us:
             self._await_step(began_us)
         elif len(self._pending) >= _STEPS_KEPT:
             raise RuntimeError("this engine's outputs do not come with the batch that made them")
-        setattr(output, ENGINE_BATCH, told := tuple(batch))
+        setattr(output, ENGINE_BATCH, told)
         self._pending[told] = step, tokens, expected
         return step
 
@@ -312,7 +312,7 @@ class SchedulerWatch:
             return
         step, tokens, expected = pending
         step.update_us, step.elapsed_us = now_us - began_us, now_us - step.monotonic_us
-        step.interval_us = now_us - max(self._awaited_us, self._wait_end_us)
+        step.interval_us = now_us - self._row_from_us
         for of_client in outputs.values():
             step.streams += len(of_client.outputs)
         if expected:
@@ -327,8 +327,8 @@ class SchedulerWatch:
         else:
             step.streams = 0
         self._recent.appendleft((tokens, now_us))
-        self._awaited_us = now_us if requests.begun or self._pending else 0
-        self._exporter.keep_step(step, self._awaited_us)
+        self._row_from_us = now_us if requests.begun or self._pending else 0
+        self._exporter.keep_step(step, self._row_from_us)
         if self._pause:
             self._between_steps()
 
@@ -372,7 +372,7 @@ class SchedulerWatch:
         ):
             self._end_wait(wait, now_us)
         if running or waiting:
-            began_us = max(self._awaited_us, self._wait_end_us) if self._awaited_us else now_us
+            began_us = self._row_from_us or now_us
             wait = self._wait = self._wait or SchedulerStep(
                 self._run, self._dp_rank, 0, time_ns() // 1000 - (now_us - began_us), began_us,
                 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, decode_context=0,
@@ -386,7 +386,8 @@ class SchedulerWatch:
         if length_us < _SHORTEST_WAIT_US:
             return
         wait.step, wait.elapsed_us, wait.interval_us = exporter.next_step, length_us, length_us
-        wait.preemptions, self._preemptions, self._wait_end_us = self._preemptions, 0, now_us
+        wait.preemptions, self._preemptions = self._preemptions, 0
+        self._row_from_us = now_us if self._row_from_us else 0
         exporter.next_step += 1
         exporter.keep_wait(wait)
         if wait.limit == PAUSED:

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters import worker as any_worker
-from vllm_probe.adapters.batch import batch_of
+from vllm_probe.adapters.batch import batch_fields
 from vllm_probe.adapters.patches import PATCHES, Patches
 from vllm_probe.adapters.steps import wrap_whole_step
 from vllm_probe.agent.recorder import Recorder
@@ -30,7 +30,7 @@ def _describe(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Batch | None
     contexts = decoding + [context for _, context in chunks]
     decodes = len(decoding) if lengths else attention.num_decode_tokens
     if lengths and sum(queries[:prefills]) == prefill_tokens:
-        return batch_of(prefill_tokens + decodes, contexts, chunks)
+        return Batch._make(batch_fields(prefill_tokens + decodes, contexts, chunks))
     phase = "mixed" if prefill_tokens and decodes else "prefill" if prefill_tokens else "decode"
     return Batch(phase, prefills + decodes, prefill_tokens, decodes, max(contexts, default=0))
 
