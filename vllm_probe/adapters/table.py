@@ -7,6 +7,7 @@ the installed vLLM, and scripts/check_vllm.py checks them against any wheel or s
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from vllm_probe.formats.releases import Release, Releases
@@ -70,32 +71,36 @@ def _add(
     *places: str,
     releases: Releases = V1,
     optional: bool = False,
-    is_field: bool = False,
+    fields: str = "",
 ) -> Entry:
-    """A place is `module:attribute`."""
-    split = tuple(Place(*place.split(":")) for place in places)
+    """A place is `module:attribute`. With `fields` it is their class, and each gets an entry.
+
+    A field that releases name differently is written `new|old`.
+    """
     optional = optional or releases not in (V0, V1, _ALL)
-    TABLE.append(Entry(split, feature, loss, releases, optional, is_field))
+    each_field = [
+        [f"{owner}.{name}" for owner in places for name in field.split("|")]
+        for field in fields.split()
+    ]
+    for paths in each_field or [list(places)]:
+        split = tuple(Place(*path.split(":")) for path in paths)
+        TABLE.append(Entry(split, feature, loss, releases, optional, bool(fields)))
     return TABLE[-1]
 
 
-def _add_fields(feature: str, loss: str, owner: str, names: str, releases: Releases = V1) -> None:
-    for name in names.split():
-        _add(feature, loss, f"{owner}.{name}", releases=releases, is_field=True)
-
-
-_RECORDS = "A record of each forward"
-_BATCHES = "Phases and token counts"
-_LAYERS = "Layers"
-_COMPILED = "Layers of compiled models"
 GRAPHS = "Timing inside CUDA graphs"
-_REQUESTS = "Requests and the scheduler"
-_METRICS = "Metrics"
-_CRASHES = "Crash bundles"
-_EVENT_LOOP = "Event-loop holds"
-_CAPTURE = "Kernel captures"
 ESTIMATES = "How near the card's limit"
 RAY = "Ray"
+# Each adds entries to one feature.
+_records = partial(_add, "A record of each forward")
+_batches = partial(_add, "Phases and token counts")
+_layers = partial(_add, "Layers")
+_compiled = partial(_add, "Layers of compiled models")
+_requests = partial(_add, "Requests and the scheduler")
+_metrics = partial(_add, "Metrics", releases=_ALL)
+_crashes = partial(_add, "Crash bundles")
+_capture = partial(_add, "Kernel captures")
+_ray = partial(_add, RAY)
 
 _NOTHING = "nothing is recorded"
 _DEATHS = "a process's death is reported late, without its exit code"
@@ -114,121 +119,103 @@ _NO_MARKS = "a compiled model's layers are not timed"
 
 # A V1 worker.
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
-NEW_WORKER = _add(
-    _RECORDS,
+NEW_WORKER = _records(
     "the workers of Ray's compiled graph record nothing",
     "vllm.v1.worker.worker_base:WorkerBase.__init__",
 )
-INIT_THROUGH_WRAPPER = _add(
-    _RECORDS,
+INIT_THROUGH_WRAPPER = _records(
     "the workers of some platform plugins record nothing",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
     "vllm.worker.worker_base:WorkerWrapperBase.init_device",
 )
-INIT_DEVICE = _add(_RECORDS, _NOTHING, f"{_WORKER}.init_device")
-EXECUTE_STEP = _add(_RECORDS, _NOTHING, f"{_WORKER}.execute_model")
-SAMPLE_STEP = _add(
-    _RECORDS, "records leave out sampling", f"{_WORKER}.sample_tokens", releases=Releases("0.11.1")
+INIT_DEVICE = _records(_NOTHING, f"{_WORKER}.init_device")
+EXECUTE_STEP = _records(_NOTHING, f"{_WORKER}.execute_model")
+SAMPLE_STEP = _records(
+    "records leave out sampling", f"{_WORKER}.sample_tokens", releases=Releases("0.11.1")
 )
-IDLE_STEP = _add(
-    _RECORDS, "idle DP ranks have no records", f"{_WORKER}.execute_dummy_batch", optional=True
+IDLE_STEP = _records(
+    "idle DP ranks have no records", f"{_WORKER}.execute_dummy_batch", optional=True
 )
-WARM_UP_RUN = _add(
-    _RECORDS,
+WARM_UP_RUN = _records(
     "BI100_PROFILE_INCLUDE_STARTUP misses most of the warm-up",
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run",
     "vllm.v1.worker.gpu_model_runner:GPUModelRunner._dummy_run",
     optional=True,
 )
-_OUTPUT = "vllm.v1.core.sched.output"
-_add_fields(
-    _BATCHES,
+_BATCH = "vllm.v1.core.sched.output:SchedulerOutput"
+_RUNNING = "vllm.v1.core.sched.output:CachedRequestData"
+_batches(
     _NO_BATCH,
-    f"{_OUTPUT}:SchedulerOutput",
-    "total_num_scheduled_tokens num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs "
-    "scheduled_spec_decode_tokens",
+    _BATCH,
+    fields="total_num_scheduled_tokens num_scheduled_tokens scheduled_new_reqs "
+    "scheduled_cached_reqs scheduled_spec_decode_tokens",
 )
-_add_fields(_BATCHES, _NO_BATCH, f"{_OUTPUT}:NewRequestData", "req_id num_computed_tokens")
-_add_fields(_BATCHES, _NO_BATCH, f"{_OUTPUT}:CachedRequestData", "req_ids num_computed_tokens")
-_add_fields(
-    _BATCHES,
+_batches(_NO_BATCH, "vllm.v1.core.sched.output:NewRequestData", fields="req_id num_computed_tokens")
+_batches(_NO_BATCH, _RUNNING, fields="req_ids num_computed_tokens")
+_batches(
     "a prompt's last chunk counts as decode if it is one token",
-    f"{_OUTPUT}:CachedRequestData",
-    "num_output_tokens",
-    Releases("0.11.1"),
+    _RUNNING,
+    fields="num_output_tokens",
+    releases=Releases("0.11.1"),
 )
 STARTUP_PHASES = [
-    _add(_LAYERS, _NO_LAYERS, f"{_WORKER}.load_model"),
-    _add(_CRASHES, _PHASE, f"{_WORKER}.determine_available_memory"),
-    _add(_CRASHES, _PHASE, f"{_WORKER}.initialize_cache", releases=Releases("0.10.2", "0.18")),
-    _add(_CRASHES, _PHASE, f"{_WORKER}.initialize_from_config"),
-    _add(_RECORDS, "warm-up is recorded as serving", f"{_WORKER}.compile_or_warm_up_model"),
-    _add(_CRASHES, _PHASE, f"{_WORKER}.extend_kv_cache", releases=Releases("0.34")),
+    _layers(_NO_LAYERS, f"{_WORKER}.load_model"),
+    _crashes(_PHASE, f"{_WORKER}.determine_available_memory"),
+    _crashes(_PHASE, f"{_WORKER}.initialize_cache", releases=Releases("0.10.2", "0.18")),
+    _crashes(_PHASE, f"{_WORKER}.initialize_from_config"),
+    _records("warm-up is recorded as serving", f"{_WORKER}.compile_or_warm_up_model"),
+    _crashes(_PHASE, f"{_WORKER}.extend_kv_cache", releases=Releases("0.34")),
 ]
-GET_OUTPUT = _add(
-    _CRASHES,
+GET_OUTPUT = _crashes(
     "a device error under async scheduling is reported later",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output",
     optional=True,
 )
-_add_fields(
-    _CRASHES,
-    "a bundle lacks its requests' lengths",
-    f"{_OUTPUT}:SchedulerOutput",
-    "scheduled_encoder_inputs",
-)
+_crashes("a bundle lacks its requests' lengths", _BATCH, fields="scheduled_encoder_inputs")
 
 # A V0 worker.
 _V0_BASE = "vllm.worker.worker_base"
-V0_NEW_WORKER = _add(
-    _RECORDS, _NOTHING, f"{_V0_BASE}:LocalOrDistributedWorkerBase.__new__", releases=V0
-)
-V0_INIT_DEVICE = _add(_RECORDS, _NOTHING, f"{_V0_BASE}:WorkerBase.init_device", releases=V0)
-V0_EXECUTE_STEP = _add(
-    _RECORDS, _NOTHING, "vllm.worker.model_runner_base:ModelRunnerBase.execute_model", releases=V0
+V0_NEW_WORKER = _records(_NOTHING, f"{_V0_BASE}:LocalOrDistributedWorkerBase.__new__", releases=V0)
+V0_INIT_DEVICE = _records(_NOTHING, f"{_V0_BASE}:WorkerBase.init_device", releases=V0)
+V0_EXECUTE_STEP = _records(
+    _NOTHING, "vllm.worker.model_runner_base:ModelRunnerBase.execute_model", releases=V0
 )
 V0_STARTUP_PHASES = [
-    _add(_LAYERS, _NO_LAYERS, "vllm.worker.worker:Worker.load_model", releases=V0),
-    _add(_CRASHES, _PHASE, f"{_V0_BASE}:WorkerBase.determine_num_available_blocks", releases=V0),
-    _add(_CRASHES, _PHASE, f"{_V0_BASE}:WorkerBase.initialize_cache", releases=V0),
+    _layers(_NO_LAYERS, "vllm.worker.worker:Worker.load_model", releases=V0),
+    _crashes(_PHASE, f"{_V0_BASE}:WorkerBase.determine_num_available_blocks", releases=V0),
+    _crashes(_PHASE, f"{_V0_BASE}:WorkerBase.initialize_cache", releases=V0),
 ]
-_add_fields(
-    _BATCHES,
+_batches(
     _NO_BATCH,
     "vllm.attention.backends.abstract:AttentionMetadata",
-    "num_prefills num_prefill_tokens num_decode_tokens",
-    V0,
+    fields="num_prefills num_prefill_tokens num_decode_tokens",
+    releases=V0,
 )
 
 # The ways in which a runner calls its model.
-CALL_MODEL = _add(_RECORDS, "there is no model.forward", "torch.nn:Module.__call__", releases=_ALL)
-REPLAY_FULL_GRAPH = _add(
-    _RECORDS,
+CALL_MODEL = _records("there is no model.forward", "torch.nn:Module.__call__", releases=_ALL)
+REPLAY_FULL_GRAPH = _records(
     _MODEL,
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.run_fullgraph",
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.run",
     releases=Releases("0.12"),
 )
-REPLAY_BREAKABLE_GRAPH = _add(
-    _RECORDS,
+REPLAY_BREAKABLE_GRAPH = _records(
     _MODEL,
     "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper.__call__",
     releases=Releases("0.22"),
 )
-RUN_MICROBATCHES = _add(
-    _RECORDS, _MODEL, "vllm.v1.worker.gpu.ubatch_utils:UBatchRunner.run", releases=Releases("0.30")
+RUN_MICROBATCHES = _records(
+    _MODEL, "vllm.v1.worker.gpu.ubatch_utils:UBatchRunner.run", releases=Releases("0.30")
 )
-V0_REPLAY_GRAPH = _add(
-    _RECORDS, _MODEL, "vllm.worker.model_runner:CUDAGraphRunner.__call__", releases=V0
-)
+V0_REPLAY_GRAPH = _records(_MODEL, "vllm.worker.model_runner:CUDAGraphRunner.__call__", releases=V0)
 
 # The code that torch.compile generates, and what runs inside the experts' operator.
 _CODE_CACHE = "torch._inductor.codecache:PyCodeCache"
-LOAD_GENERATED_CODE = _add(_COMPILED, _NO_MARKS, f"{_CODE_CACHE}.load_by_key_path")
-_add_fields(_COMPILED, _NO_MARKS, _CODE_CACHE, "modules")
+LOAD_GENERATED_CODE = _compiled(_NO_MARKS, f"{_CODE_CACHE}.load_by_key_path")
+_compiled(_NO_MARKS, _CODE_CACHE, fields="modules")
 _MOE = "vllm.model_executor.layers.fused_moe"
-RUN_EXPERTS = _add(
-    _COMPILED,
+RUN_EXPERTS = _compiled(
     "a compiled model may have no layer.moe",
     f"{_MOE}.runner.moe_runner:MoERunner._forward_impl",
     f"{_MOE}.runner.default_moe_runner:DefaultMoERunner.forward_impl",
@@ -236,147 +223,132 @@ RUN_EXPERTS = _add(
 )
 
 # torch's CUDA graphs.
-BEGIN_CAPTURE = _add(_RECORDS, _NOTHING, "torch.cuda:CUDAGraph.capture_begin", releases=_ALL)
-END_CAPTURE = _add(_RECORDS, _NOTHING, "torch.cuda:CUDAGraph.capture_end", releases=_ALL)
+BEGIN_CAPTURE = _records(_NOTHING, "torch.cuda:CUDAGraph.capture_begin", releases=_ALL)
+END_CAPTURE = _records(_NOTHING, "torch.cuda:CUDAGraph.capture_end", releases=_ALL)
 REPLAY_GRAPH = _add(GRAPHS, _NO_GRAPHS, "torch.cuda:CUDAGraph.replay", releases=_ALL)
 RESET_GRAPH = _add(GRAPHS, _NO_GRAPHS, "torch.cuda:CUDAGraph.reset", releases=_ALL)
 
 # The scheduler.
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
-NEW_SCHEDULER = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}.__init__")
-SCHEDULE = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}.schedule")
-BUILD_GRAMMAR = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}.get_grammar_bitmask")
-HANDLE_OUTPUT = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}.update_from_output")
-ADD_REQUEST = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}.add_request")
-FREE_REQUEST = _add(_REQUESTS, _NO_REQUESTS, f"{_SCHEDULER}._free_request")
-_add_fields(
-    _REQUESTS,
+NEW_SCHEDULER = _requests(_NO_REQUESTS, f"{_SCHEDULER}.__init__")
+SCHEDULE = _requests(_NO_REQUESTS, f"{_SCHEDULER}.schedule")
+BUILD_GRAMMAR = _requests(_NO_REQUESTS, f"{_SCHEDULER}.get_grammar_bitmask")
+HANDLE_OUTPUT = _requests(_NO_REQUESTS, f"{_SCHEDULER}.update_from_output")
+ADD_REQUEST = _requests(_NO_REQUESTS, f"{_SCHEDULER}.add_request")
+FREE_REQUEST = _requests(_NO_REQUESTS, f"{_SCHEDULER}._free_request")
+_requests(
     _NO_REQUESTS,
     _SCHEDULER,
-    "get_request_counts block_size kv_cache_config kv_cache_manager max_num_scheduled_tokens "
-    "cache_config parallel_config scheduler_config",
+    fields="get_request_counts block_size kv_cache_config kv_cache_manager "
+    "max_num_scheduled_tokens cache_config parallel_config scheduler_config",
 )
 _CACHE = "vllm.v1.core.kv_cache_manager:KVCacheManager"
-_add_fields(_REQUESTS, _NO_REQUESTS, _CACHE, "usage")
-PEEK_AT_QUEUE = _add(
-    _REQUESTS, _NO_LIMIT, "vllm.v1.core.sched.request_queue:RequestQueue.peek_request"
+_requests(_NO_REQUESTS, _CACHE, fields="usage")
+PEEK_AT_QUEUE = _requests(_NO_LIMIT, "vllm.v1.core.sched.request_queue:RequestQueue.peek_request")
+ALLOCATE_SLOTS = _requests(_NO_LIMIT, f"{_CACHE}.allocate_slots", optional=True)
+CHECK_FIT = _requests(
+    _NO_LIMIT, f"{_CACHE}.can_fit_full_sequence", releases=Releases("0.19.1", "0.20")
 )
-ALLOCATE_SLOTS = _add(_REQUESTS, _NO_LIMIT, f"{_CACHE}.allocate_slots", optional=True)
-CHECK_FIT = _add(
-    _REQUESTS, _NO_LIMIT, f"{_CACHE}.can_fit_full_sequence", releases=Releases("0.19.1", "0.20")
+_requests(
+    _NO_LIMIT, _SCHEDULER, fields="num_waiting_for_streaming_input", releases=Releases("0.19.1")
 )
-_add_fields(_REQUESTS, _NO_LIMIT, _SCHEDULER, "num_waiting_for_streaming_input", Releases("0.19.1"))
-_add_fields(
-    _REQUESTS, _NO_LIMIT, "vllm.config:SchedulerConfig", "max_num_active_seqs", Releases("0.32")
+_requests(
+    _NO_LIMIT,
+    "vllm.config:SchedulerConfig",
+    fields="max_num_active_seqs",
+    releases=Releases("0.32"),
 )
-_add_fields(
-    _REQUESTS,
+_requests(
     "a hybrid model's KV cache reads too small",
     "vllm.config:CacheConfig",
-    "kv_cache_size_tokens",
-    Releases("0.32"),
+    fields="kv_cache_size_tokens",
+    releases=Releases("0.32"),
 )
-SET_PAUSE = _add(
-    _REQUESTS,
-    "a pause reads as a stuck engine",
-    f"{_SCHEDULER}.set_pause_state",
-    releases=Releases("0.19.1"),
+SET_PAUSE = _requests(
+    "a pause reads as a stuck engine", f"{_SCHEDULER}.set_pause_state", releases=Releases("0.19.1")
 )
-_RUNNER_OUTPUT = "vllm.v1.outputs:ModelRunnerOutput"
-_add_fields(_REQUESTS, _NO_REQUESTS, _RUNNER_OUTPUT, "req_ids sampled_token_ids")
-_add(
-    _REQUESTS,
+_SAMPLED = "vllm.v1.outputs:ModelRunnerOutput"
+_requests(_NO_REQUESTS, _SAMPLED, fields="req_ids sampled_token_ids")
+_requests(
     "unused draft slots count as drafts",
-    f"{_RUNNER_OUTPUT}.num_drafted_tokens_per_req",
-    f"{_OUTPUT}:SchedulerOutput.num_invalid_spec_tokens",
+    _SAMPLED,
+    _BATCH,
+    fields="num_drafted_tokens_per_req|num_invalid_spec_tokens",
     releases=Releases("0.19.1"),
-    is_field=True,
 )
-_add_fields(
-    _REQUESTS,
+_requests(
     _NO_REQUESTS,
     "vllm.v1.request:Request",
-    "request_id arrival_time status num_tokens num_prompt_tokens num_computed_tokens "
+    fields="request_id arrival_time status num_tokens num_prompt_tokens num_computed_tokens "
     "num_output_tokens get_finished_reason",
 )
-_add(
-    _REQUESTS,
+_requests(
     "a preempted request's wait is not seen to end",
-    f"{_OUTPUT}:CachedRequestData.resumed_req_ids",
-    f"{_OUTPUT}:CachedRequestData.resumed_from_preemption",
+    _RUNNING,
+    fields="resumed_req_ids|resumed_from_preemption",
     releases=Releases("0.10.2", "0.34"),
-    is_field=True,
 )
 
 # The process that configures an engine.
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
-CREATE_CONFIG = _add(
-    _METRICS, f"{_NO_METRICS}, and {_STOPS}", f"{_ARGUMENTS}.create_engine_config", releases=_ALL
-)
-PARSE_ARGUMENTS = _add(
-    _CRASHES,
+CREATE_CONFIG = _metrics(f"{_NO_METRICS}, and {_STOPS}", f"{_ARGUMENTS}.create_engine_config")
+PARSE_ARGUMENTS = _crashes(
     "an API key from --config is not known as a secret",
     f"{_ARGUMENTS}.from_cli_args",
     releases=_ALL,
 )
 SERVE_HTTP = _add(
-    _EVENT_LOOP, "event-loop holds are not recorded", "uvicorn:Server.main_loop", releases=_ALL
+    "Event-loop holds",
+    "event-loop holds are not recorded",
+    "uvicorn:Server.main_loop",
+    releases=_ALL,
 )
 _NO_DELIVERIES = "latency leaves out the time for which tokens wait in the API server"
-TAKE_OUTPUTS = _add(
-    _REQUESTS, _NO_DELIVERIES, "vllm.v1.engine.core_client:AsyncMPClient.get_output_async"
+TAKE_OUTPUTS = _requests(
+    _NO_DELIVERIES, "vllm.v1.engine.core_client:AsyncMPClient.get_output_async"
 )
-_add_fields(
-    _REQUESTS, _NO_DELIVERIES, "vllm.v1.engine:EngineCoreOutputs", "engine_index outputs timestamp"
+_requests(
+    _NO_DELIVERIES, "vllm.v1.engine:EngineCoreOutputs", fields="engine_index outputs timestamp"
 )
-OUTPUTS_FAILED = _add(
-    _CRASHES,
+OUTPUTS_FAILED = _crashes(
     "an error that ends the API server reads as a normal stop",
     "vllm.v1.engine.output_processor:OutputProcessor.propagate_error",
 )
-COLLECT_METRICS = _add(
-    _METRICS,
-    _NO_METRICS,
-    "prometheus_client.multiprocess:MultiProcessCollector.collect",
-    releases=_ALL,
+COLLECT_METRICS = _metrics(
+    _NO_METRICS, "prometheus_client.multiprocess:MultiProcessCollector.collect"
 )
 ENCODE_METRICS = [
-    _add(_METRICS, _SLOW_SCRAPE, f"{module}:generate_latest", releases=_ALL)
+    _metrics(_SLOW_SCRAPE, f"{module}:generate_latest")
     for module in ("prometheus_client", "prometheus_client.exposition")
 ]
-ENCODE_OPENMETRICS = _add(
-    _METRICS,
-    _SLOW_SCRAPE,
-    "prometheus_client.openmetrics.exposition:generate_latest",
-    releases=_ALL,
+ENCODE_OPENMETRICS = _metrics(
+    _SLOW_SCRAPE, "prometheus_client.openmetrics.exposition:generate_latest"
 )
 # It copies prometheus_client's function when it is imported.
-INSTRUMENTATOR_ENCODE = _add(
-    _METRICS,
+INSTRUMENTATOR_ENCODE = _metrics(
     _SLOW_SCRAPE,
     "prometheus_fastapi_instrumentator.instrumentation:generate_latest",
+    releases=V1,
     optional=True,
 )
 
 # The engine and its executor.
 _ANY_EXECUTOR = "vllm.v1.executor.abstract:Executor"
 _EXECUTOR = "vllm.v1.executor.multiproc_executor:MultiprocExecutor"
-START_WORKERS = _add(_CRASHES, _ENGINE_ERRORS, f"{_ANY_EXECUTOR}.__init__")
-_add_fields(_RECORDS, "a worker without the probe goes unnoticed", _ANY_EXECUTOR, "collective_rpc")
-SIZE_KV_CACHE = _add(
-    _CRASHES, _ENGINE_ERRORS, "vllm.v1.engine.core:EngineCore._initialize_kv_caches"
-)
-ENGINE_DEAD = _add(_CRASHES, _ENGINE_ERRORS, "vllm.v1.engine.core:EngineCoreProc._send_engine_dead")
-STOP_EXECUTOR = _add(_CRASHES, _DEATHS, f"{_EXECUTOR}.shutdown")
-END_WORKERS = _add(_CRASHES, _DEATHS, f"{_EXECUTOR}._ensure_worker_termination")
+START_WORKERS = _crashes(_ENGINE_ERRORS, f"{_ANY_EXECUTOR}.__init__")
+_records("a worker without the probe goes unnoticed", _ANY_EXECUTOR, fields="collective_rpc")
+SIZE_KV_CACHE = _crashes(_ENGINE_ERRORS, "vllm.v1.engine.core:EngineCore._initialize_kv_caches")
+ENGINE_DEAD = _crashes(_ENGINE_ERRORS, "vllm.v1.engine.core:EngineCoreProc._send_engine_dead")
+STOP_EXECUTOR = _crashes(_DEATHS, f"{_EXECUTOR}.shutdown")
+END_WORKERS = _crashes(_DEATHS, f"{_EXECUTOR}._ensure_worker_termination")
 # The second module imports the first one's function by name.
 STOP_PROCESSES = [
-    _add(_CRASHES, _STOPS, f"vllm.v1.{module}:shutdown") for module in ("utils", "engine.utils")
+    _crashes(_STOPS, f"vllm.v1.{module}:shutdown") for module in ("utils", "engine.utils")
 ]
 
-_add(_CAPTURE, "`capture` is refused", "torch.profiler:profile", releases=_ALL)
-RUN_PROFILER = _add(
-    _CAPTURE, "vLLM's profiler cannot start during a capture", f"{_WORKER}.profile", optional=True
+_capture("`capture` is refused", "torch.profiler:profile", releases=_ALL)
+RUN_PROFILER = _capture(
+    "vLLM's profiler cannot start during a capture", f"{_WORKER}.profile", optional=True
 )
 ESTIMATE_WORK = _add(
     ESTIMATES,
@@ -389,49 +361,40 @@ ESTIMATE_WORK = _add(
 _COMPILED_GRAPH = Releases("0.10.2", "0.33")
 _GRAPH_MODULES = ("vllm.v1.executor.ray_executor", "vllm.executor.ray_distributed_executor")
 _NO_SETTINGS = "Ray's workers may not get the probe's settings"
-RUN_COMPILED_GRAPH = _add(
-    RAY,
+RUN_COMPILED_GRAPH = _ray(
     "the workers of Ray's compiled graph record nothing",
     "vllm.v1.executor.ray_utils:RayWorkerWrapper.execute_model_ray",
     "vllm.executor.ray_utils:RayWorkerWrapper.execute_model_ray",
     releases=_COMPILED_GRAPH,
 )
-LIST_WORKER_VARIABLES = _add(
-    RAY,
+LIST_WORKER_VARIABLES = _ray(
     _NO_SETTINGS,
     *(f"{module}:get_env_vars_to_copy" for module in _GRAPH_MODULES),
     releases=_COMPILED_GRAPH,
 )
-LIST_ENGINE_VARIABLES = _add(RAY, _NO_SETTINGS, "vllm.v1.engine.utils:get_env_vars_to_copy")
-STOP_COMPILED_GRAPH = _add(
-    RAY,
+LIST_ENGINE_VARIABLES = _ray(_NO_SETTINGS, "vllm.v1.engine.utils:get_env_vars_to_copy")
+STOP_COMPILED_GRAPH = _ray(
     _STOPS,
     *(f"{module}:RayDistributedExecutor.shutdown" for module in _GRAPH_MODULES),
     releases=_COMPILED_GRAPH,
 )
-STOP_RAY_V2 = _add(
-    RAY,
-    _STOPS,
-    "vllm.v1.executor.ray_executor_v2:RayExecutorV2.shutdown",
-    releases=Releases("0.20"),
+STOP_RAY_V2 = _ray(
+    _STOPS, "vllm.v1.executor.ray_executor_v2:RayExecutorV2.shutdown", releases=Releases("0.20")
 )
-STOP_RAY_ENGINES = _add(
-    RAY,
+STOP_RAY_ENGINES = _ray(
     _STOPS,
     "vllm.v1.engine.utils:CoreEngineActorManager.shutdown",
     "vllm.v1.engine.utils:CoreEngineActorManager.close",
 )
 _REMOTE_DEATHS = "a death on another node is reported without its rank"
-_add_fields(
-    RAY,
+_ray(
     _REMOTE_DEATHS,
     "vllm.v1.executor.ray_executor_v2:RayExecutorV2",
-    "ray_worker_handles",
-    Releases("0.20"),
+    fields="ray_worker_handles",
+    releases=Releases("0.20"),
 )
-_add_fields(
-    RAY,
+_ray(
     _REMOTE_DEATHS,
     "vllm.v1.engine.utils:CoreEngineActorManager",
-    "local_engine_actors remote_engine_actors",
+    fields="local_engine_actors remote_engine_actors",
 )
