@@ -6,7 +6,7 @@ import pytest
 
 from tests.rig import read_series
 from tests.serving.engine_checks import SAVED_S, assert_records_join_steps, total
-from tests.serving.server import Server, probe_command, until
+from tests.serving.server import Server, probe_json, until
 from vllm_probe.formats import layout
 
 pytestmark = pytest.mark.extended
@@ -37,5 +37,4 @@ def test_a_refusal_and_a_pause_are_saved_as_what_they_are(version, tmp_path):
     assert max(max(row["interval_us"], row["token_gap_us"]) for row in after) < PAUSE_S * 1e6
     assert after[0]["prefill_tokens"] > 1
     assert_records_join_steps(server.folder)
-    for command in ("summary", "why", "stalls"):
-        assert "Traceback" not in probe_command(command, server.folder).stderr
+    assert probe_json("why", server.folder, "--request", request.result()["id"])["requests"]

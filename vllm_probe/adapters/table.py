@@ -247,7 +247,7 @@ _requests(_NO_REQUESTS, _CACHE, fields="usage")
 PEEK_AT_QUEUE = _requests(_NO_LIMIT, "vllm.v1.core.sched.request_queue:RequestQueue.peek_request")
 ALLOCATE_SLOTS = _requests(_NO_LIMIT, f"{_CACHE}.allocate_slots", optional=True)
 CHECK_FIT = _requests(
-    _NO_LIMIT, f"{_CACHE}.can_fit_full_sequence", releases=Releases("0.19.1", "0.20")
+    _NO_LIMIT, f"{_CACHE}.can_fit_full_sequence", releases=Releases("0.19.1", "0.21")
 )
 _requests(
     _NO_LIMIT, _SCHEDULER, fields="num_waiting_for_streaming_input", releases=Releases("0.19.1")
