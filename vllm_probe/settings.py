@@ -13,7 +13,6 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from vllm_probe.formats.names import ALWAYS_TIMED
 
 PREFIX = "BI100_PROFILE"
-_ENVIRONMENT = os.environb._data  # type: ignore[attr-defined]
 
 
 class SettingsError(ValueError):
@@ -159,8 +158,7 @@ def load_settings() -> Settings:
 
 def in_vendor_warm_up() -> bool:
     """Whether a vendor's build has set BI100_IN_STARTUP_PROFILE, as it does around its warm-up."""
-    # Asked at every step, and `os.environ.get` takes ten times as long for a name that is unset.
-    return bool(_ENVIRONMENT.get(b"BI100_IN_STARTUP_PROFILE") == b"1")
+    return os.environ.get("BI100_IN_STARTUP_PROFILE") == "1"
 
 
 def unknown_variable_warnings() -> list[str]:

@@ -31,7 +31,7 @@ from vllm_probe.agent.monitor import Monitor
 from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.peers import Peers, remove_dead_launches
 from vllm_probe.agent.recorder import Recorder
-from vllm_probe.agent.retention import Retention
+from vllm_probe.agent.retention import Retention, pruned_size
 from vllm_probe.agent.rollups import Rollups
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.stalls import Stalls
@@ -183,6 +183,7 @@ class Agent:
         self.thread.add_first_task(self.features.capture, self.recorder.captures.run)
         # Not under `records`: with that off it must still empty the ring, or it would read as hung.
         self.thread.add_first_task(self.features.exporter, self.exporter.run)
+        self.thread.set_quick_task(self.features.slow_forward, self.exporter.watch_forward)
         self.peers.own.segment.stamp(Stamp.BECAME_WORKER)
         return self.recorder
 
@@ -294,7 +295,7 @@ class Agent:
         return self.engine.thread if self.engine and self.engine.busy else None
 
     def _make_room(self, folder: Path) -> None:
-        retention = Retention(folder.parent, self.settings.max_mb * 1_000_000)
+        retention = Retention(folder.parent, pruned_size(self.settings.max_mb * 1_000_000))
         self.features.pruning.run(partial(retention.prune, folder))
 
     def _greet(self) -> None:

@@ -22,13 +22,13 @@ from vllm_probe.agent.state import StatePublisher
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.formats import layout
-from vllm_probe.formats.names import GRAPH_MODES, MODEL, PHASES
+from vllm_probe.formats.names import MODEL
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
 from vllm_probe.rollups.forwards import with_facts
 from vllm_probe.settings import Settings
 from vllm_probe.stalls.slow_forward import SlowForwards
-from vllm_probe.timing.ring import BUSY, DETAIL, HEAD, RUNNING, TAIL
+from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, TAIL
 from vllm_probe.timing.steps import DETAILED_AT_FIRST, Steps
 
 BATCH_EVERY_S = 0.4
@@ -38,30 +38,16 @@ _READ_MEMORY_EVERY_S = 5.0
 # The serving thread may be waiting for the GIL, and Python would make it wait 5 ms.
 _YIELD_EVERY_S = 0.0003
 _ROWS_AT_ONCE = 48
+# The cost model keeps only a sample, so it need not see every quick forward.
+_LEARNT_OF_A_GROUP = 8
 # CUDA errors that are about how an event was used, and not about the device.
 _MISUSED_EVENT = re.compile(r"captur|invalid resource handle|must be", re.IGNORECASE)
 _NOT_READY = re.compile(r"not ready|must be completed", re.IGNORECASE)
 
 
-def _shape(
-    phase: str, tokens: int, context_len: int, detail: bool, graph: str | None, padded: int | None
-) -> Hashable:
-    """Forwards of one shape should take about the same time. None spans two size bands."""
-    graph_size = padded if graph != "none" else None
-    return (
-        phase,
-        (tokens - 1).bit_length(),
-        context_len.bit_length() // 2,
-        detail,
-        graph,
-        graph_size,
-    )
-
-
 class _Group(NamedTuple):
-    """Forwards with the same shape and regions, which are counted together."""
+    """Forwards that ran the same way on about as many tokens, and are counted together."""
 
-    shape: Hashable
     facts: list[Metadata]
     records: list[Record]
     seconds: list[float]
@@ -71,16 +57,8 @@ def _groups(finished: list[Finished]) -> list[_Group]:
     groups: dict[Hashable, _Group] = {}
     for facts, record in finished:
         tokens = (facts.prefill_tokens or 0) + (facts.decode_tokens or 0)
-        shape = _shape(
-            facts.phase,
-            tokens,
-            facts.context_len or 0,
-            facts.detail,
-            facts.graph,
-            facts.padded_tokens,
-        )
-        key = shape, *record.regions
-        group = groups.get(key) or groups.setdefault(key, _Group(shape, [], [], []))
+        key = facts.phase, (tokens - 1).bit_length(), facts.detail, facts.graph, *record.regions
+        group = groups.get(key) or groups.setdefault(key, _Group([], [], []))
         group.facts.append(facts)
         group.records.append(record)
     for group in groups.values():
@@ -134,13 +112,11 @@ class Exporter:
         steps, cells, now_s = self._steps, self._cells, time.monotonic()
         if not (cells[BUSY] or self._flushed_by_hand):
             return None
-        if cells[RUNNING]:
-            self._features.slow_forward.run(self._sample_stack)
         if self._next_batch_s is None:
             self._next_batch_s, self._last_work_s = now_s + BATCH_EVERY_S, now_s
             self._exported_us = time.time_ns() // 1000
         # A little early is better than one more wake-up.
-        if now_s >= self._next_batch_s - self._look_every_s / 4:
+        if now_s >= self._next_batch_s - BATCH_EVERY_S / 16:
             self._next_batch_s = now_s + BATCH_EVERY_S
             self.export()
             if self._has_work() or steps.next_step != self._last_step:
@@ -150,7 +126,19 @@ class Exporter:
             if now_s >= self._next_memory_s:
                 self._next_memory_s = now_s + _READ_MEMORY_EVERY_S
                 steps.ask_before_work = True
-        return min(self._look_every_s, self._next_batch_s - now_s)
+        return self._next_batch_s - now_s
+
+    def watch_forward(self) -> float | None:
+        """The agent's quick task: take the stack of a forward that is lasting long."""
+        steps, cells = self._steps, self._cells
+        age_s = (time.perf_counter_ns() - steps.entered_ns) / 1e9
+        if age_s >= self._slow.threshold_s / 2 and cells[RUNNING] and steps.serving_thread:
+            row = steps.ring.row(cells[HEAD])
+            # Another forward may have begun meanwhile.
+            self._slow.sample(
+                row, (time.perf_counter_ns() - row.entered_ns) / 1e9, steps.serving_thread
+            )
+        return self._look_every_s if cells[BUSY] else None
 
     def export(self) -> None:
         """Deliver every forward that the device has finished."""
@@ -167,7 +155,7 @@ class Exporter:
         for record in by_hand:
             features.metrics.run(partial(count_manual, counters, record))
         for group in features.records.run(partial(_groups, finished)) or ():
-            features.metrics.run(partial(count_automatic, counters, *group[1:]))
+            features.metrics.run(partial(count_automatic, counters, *group))
             features.slow_forward.run(partial(self._judge, group))
             features.log.run(partial(self._log_unattributed, group))
         if records:
@@ -243,38 +231,20 @@ class Exporter:
             record.forward_index = index
         self._next_index += len(records)
         rows = Rows.since(first_us, len(records))
-        self._folder.append(layout.RECORDS, self._encoder.encode_lines(records), rows)
-        self._state.forwards.extend(records)
+        lines = self._encoder.encode_lines(records)
+        self._folder.append(layout.RECORDS, lines, rows)
+        self._state.keep_forwards(lines)
 
     def _judge(self, group: _Group) -> None:
-        shape, slow = group.shape, self._slow
-        if max(group.seconds, default=0) < slow.threshold_s:
-            slow.learn(shape, group.seconds)
+        slow, times_s = self._slow, group.seconds
+        if max(times_s, default=0) < slow.threshold_s:
+            for at in range(0, len(times_s), 1 + len(times_s) // _LEARNT_OF_A_GROUP):
+                slow.learn(group.facts[at], times_s[at])
             return
         all_host_s = forward_seconds(group.records, "host_ms")
-        for facts, seconds, host_s in zip(group.facts, group.seconds, all_host_s, strict=True):
-            if facts.phase != "startup":
-                gc_s = (facts.gc_us or 0) / 1e6
-                slow.judge(
-                    facts.step, shape, facts.time_unix_us, seconds=seconds, host_s=host_s, gc_s=gc_s
-                )
-            slow.learn(shape, [seconds])
-
-    def _sample_stack(self) -> None:
-        row, thread = self._steps.ring.row(self._cells[HEAD]), self._steps.serving_thread
-        age_s = (time.perf_counter_ns() - row.entered_ns) / 1e9
-        if thread is None or age_s < self._slow.threshold_s / 2 or PHASES[row.phase] == "startup":
-            return
-        shape = _shape(
-            PHASES[row.phase],
-            row.prefill_tokens + row.decode_tokens,
-            row.context_len,
-            row.timing == DETAIL,
-            GRAPH_MODES[row.graph],
-            row.padded_tokens or None,
-        )
-        # The graph mode and the padding are known once the model has been called.
-        self._slow.sample(row.step, shape if row.model_start_ns else None, age_s, thread)
+        for facts, seconds, host_s in zip(group.facts, times_s, all_host_s, strict=True):
+            slow.judge(facts, seconds, host_s)
+            slow.learn(facts, seconds)
 
     def _log_unattributed(self, group: _Group) -> None:
         """The line at start-up cannot know this figure, and the first forwards are cold."""

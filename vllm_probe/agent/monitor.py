@@ -19,7 +19,7 @@ from vllm_probe.agent.jobs import Threads
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.manifest import Manifest
 from vllm_probe.agent.peers import Member, Peers
-from vllm_probe.agent.retention import Retention
+from vllm_probe.agent.retention import Retention, pruned_size
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.agent.waiting import WAITING_FROM_S, WaitingWatch, is_overdue
 from vllm_probe.agent.writer import Writer
@@ -66,8 +66,7 @@ class Monitor:
         self._waiting: list[Waiting] = []
         # Listing a large directory is slow, and must not hold up the records.
         self._pruner = Writer("prune", features.files, threads)
-        # The margin is for what the open files gain before the next of them fills.
-        self._retention = Retention(folder.path.parent, folder.max_bytes * 7 // 8)
+        self._retention = Retention(folder.path.parent, pruned_size(folder.max_bytes))
         self._prune_queued = False
         self._death_watches: list[int] = []
         self._members_changed = True

@@ -83,7 +83,7 @@ class Recorder:
         self._cells = self.steps.ring.cells
         self._steps_ahead = steps_ahead
         self._serving = False
-        # Until the first forward that serves, and with the NaN check.
+        # Until the first forward that serves, which ends any warm-up, and with the NaN check.
         self._needs_checks = True
         # Set when a model asks for timing inside its CUDA graphs.
         self.graphs: GraphTiming | None = None
@@ -104,7 +104,7 @@ class Recorder:
             batch = describe(work) if self.features.batch.on else _UNKNOWN_BATCH
             if batch is None:
                 return False
-            if self._needs_checks or self._process.startup_phase or in_vendor_warm_up():
+            if self._needs_checks or self._process.startup_phase:
                 return self._begin_with_checks(batch, entered_ns)
             self.steps.begin(batch, entered_ns)
             return True

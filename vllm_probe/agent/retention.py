@@ -94,6 +94,11 @@ class _Listing(NamedTuple):
     rollups: _Files
 
 
+def pruned_size(cap_bytes: int) -> int:
+    """The margin is for what the open files gain before the next of them fills."""
+    return cap_bytes * 7 // 8
+
+
 class Retention:
     """Deletes raw records, then failures' evidence, then rollups, then bundles; the oldest first.
 

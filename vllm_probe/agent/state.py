@@ -13,13 +13,14 @@ from vllm_probe.agent.folder import LaunchFolder
 from vllm_probe.agent.jobs import Threads
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.counters import Counters
-from vllm_probe.agent.peers import Member, Peers
+from vllm_probe.agent.peers import Member, Peers, describe_in_flight
 from vllm_probe.agent.segment import MAX_STATE_BYTES, Stamp
 from vllm_probe.crash.environment import cgroup_oom_kills
 from vllm_probe.formats import layout
+from vllm_probe.formats.base import Process
 from vllm_probe.formats.files import write_whole
-from vllm_probe.formats.record import Record
-from vllm_probe.formats.state import BlindSpot, State
+from vllm_probe.formats.reading import parse_saved
+from vllm_probe.formats.state import BlindSpot
 from vllm_probe.redact.redactor import redact_secrets
 
 FORWARDS_KEPT = 50
@@ -28,6 +29,7 @@ _SAVE_EVERY_S = 10.0
 # With no shared memory, a scrape has only the file.
 _SAVE_UNSHARED_EVERY_S = 1.0
 _STACKS_KEPT_S = 10.0
+_decode_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class StatePublisher:
@@ -42,8 +44,8 @@ class StatePublisher:
         threads: Threads,
         feature: Feature,
     ) -> None:
-        self.forwards: deque[Record] = deque(maxlen=FORWARDS_KEPT)
         self.blind_spots: list[BlindSpot] = []
+        self._forwards: deque[bytes] = deque(maxlen=FORWARDS_KEPT)
         self._identity = identity
         self._counters = counters
         self._own = peers.own
@@ -55,6 +57,10 @@ class StatePublisher:
         self._stacks: str | None = None
         self._stacks_until_s = self._next_publish_s = self._next_save_s = 0.0
         self._unsaved = False
+
+    def keep_forwards(self, lines: bytes) -> None:
+        """Take records as they went to their file, so that none is encoded twice."""
+        self._forwards.extend(lines.rsplit(b"\n", FORWARDS_KEPT + 1)[-FORWARDS_KEPT - 1 : -1])
 
     def run(self) -> float | None:
         """The agent's last task."""
@@ -70,17 +76,19 @@ class StatePublisher:
     def publish(self) -> None:
         now_s = time.monotonic()
         self._counters.set("overhead_seconds_total", ("background",), self._threads.cpu_s())
-        state = State(
-            run=self._identity.run,
-            time_unix_us=time.time_ns() // 1000,
-            process=self._identity.process,
-            stacks=self._stacks if now_s < self._stacks_until_s else None,
-            oom_kills_at_start=self._oom_kills,
-            blind_spots=self.blind_spots,
-        ).model_dump()
-        # The two long lists go round pydantic, which would keep the GIL ten times as long.
-        forwards = list(self.forwards)
-        state.update(metrics=self._counters.samples(), forwards=forwards)
+        forwards = list(map(msgspec.Raw, self._forwards))
+        # The fields of a formats.state.State. Making one would keep the GIL ten times as long.
+        state = {
+            "format_version": 1,
+            "run": self._identity.run,
+            "time_unix_us": time.time_ns() // 1000,
+            "process": vars(self._identity.process),
+            "forwards": forwards,
+            "metrics": self._counters.samples(),
+            "stacks": self._stacks if now_s < self._stacks_until_s else None,
+            "oom_kills_at_start": self._oom_kills,
+            "blind_spots": list(map(vars, self.blind_spots)),
+        }
         # Only per-layer records of a deep model are ever too large for all 50 to fit.
         while len(encoded := msgspec.json.encode(state)) > MAX_STATE_BYTES and forwards:
             del forwards[: len(forwards) // 4 + 1]
@@ -104,6 +112,10 @@ class StatePublisher:
 
 def save_states(members: list[Member], folder: Path) -> None:
     """Copy processes' states to their files. A peer does this for one that is dead or stuck."""
-    for state in filter(None, map(Member.state, members)):
-        path = layout.state_file(folder, state.process.host, state.process.pid)
-        write_whole(path, state.model_dump_json().encode())
+    for member in members:
+        if published := member.segment.latest_state():
+            state, forward = _decode_keys(published), member.in_flight()
+            in_flight = describe_in_flight(forward).model_dump() if forward else None
+            process = parse_saved(Process, bytes(state["process"]))
+            path = layout.state_file(folder, process.host, process.pid)
+            write_whole(path, msgspec.json.encode(state | {"in_flight": in_flight}))

@@ -31,6 +31,7 @@ class AgentThread:
         self._inbox = inbox
         self._jobs = JobQueue(_MAX_QUEUED)
         self._tasks: list[tuple[Feature, Task]] = []
+        self._quick_task: tuple[Feature, Task] | None = None
         self._poll = select.poll()
         self._handlers: dict[int, tuple[Feature, Callable[[], object]]] = {}
         self._thread: threading.Thread | None = None
@@ -46,6 +47,10 @@ class AgentThread:
 
     def add_first_task(self, feature: Feature, task: Task) -> None:
         self._tasks = [(feature, task), *self._tasks]
+
+    def set_quick_task(self, feature: Feature, task: Task) -> None:
+        """A task that is due far more often than the others. Its wake-ups do not run them."""
+        self._quick_task = feature, task
 
     def stop(self) -> None:
         self._stopped = True
@@ -90,7 +95,7 @@ class AgentThread:
                 job.result = job.feature.run(job.call)
                 job.finish()
             sleep_s = self._run_tasks()
-            for fd, _ in self._wait(0 if self._jobs else sleep_s):
+            for fd, _ in self._sleep(0 if self._jobs else sleep_s):
                 if fd == self._inbox.fd:
                     on_messages(self._inbox.take())
                 elif fd in self._handlers:
@@ -98,6 +103,16 @@ class AgentThread:
                     feature.run(handler)
                     if not feature.on:
                         self.unwatch(fd)
+
+    def _sleep(self, timeout_s: float | None) -> list[tuple[int, int]]:
+        """Until a descriptor is ready or the time is up. Only the quick task runs meanwhile."""
+        due_s = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        while self._quick_task and (quick_s := self._quick_task[0].run(self._quick_task[1])):
+            if time.monotonic() + quick_s >= due_s:
+                break
+            if ready := self._wait(quick_s):
+                return ready
+        return self._wait(None if timeout_s is None else max(0.0, due_s - time.monotonic()))
 
     def _wait(self, timeout_s: float | None) -> list[tuple[int, int]]:
         if timeout_s is None:

@@ -1,8 +1,7 @@
 """How much of the directory's volume the probe may use. The model's cache may share it."""
 
 import math
-import shutil
-from contextlib import suppress
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,12 +26,14 @@ class Volume(NamedTuple):
         return self.free_bytes - size >= self.margin_bytes / 2
 
 
+_UNLIMITED = Volume(math.inf, math.inf)
+
+
 def volume_of(path: Path) -> Volume:
     """The path need not exist yet. A file system that reports no size has no limit."""
-    for each in (path, *path.parents):
-        with suppress(OSError):
-            usage = shutil.disk_usage(each)
-            if usage.total:
-                return Volume(usage.total, usage.free)
-            break
-    return Volume(math.inf, math.inf)
+    try:
+        usage = os.statvfs(path)
+    except OSError:
+        return _UNLIMITED if path == path.parent else volume_of(path.parent)
+    total_bytes = usage.f_blocks * usage.f_frsize
+    return Volume(total_bytes, usage.f_bavail * usage.f_frsize) if total_bytes else _UNLIMITED

@@ -6,9 +6,9 @@ raised it, or is one of the wordings of Python, torch and CUDA below.
 """
 
 import errno
-import linecache
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from types import CodeType
@@ -107,9 +107,13 @@ def describe_error(error: BaseException) -> str:
 
 
 def _raising_code(error: BaseException) -> Iterator[CodeType]:
-    """Code with no source file is left out: a request's template or grammar may have made it."""
-    for frame, line in list(traceback.walk_tb(error.__traceback__))[-_FRAMES_READ:]:
-        if linecache.getline(frame.f_code.co_filename, line or 0):
+    """The code of imported modules. A request's template or grammar may have made any other.
+
+    It reads no file, since the serving thread gets here when a feature of the probe fails.
+    """
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[-_FRAMES_READ:]:
+        module = sys.modules.get(str(frame.f_globals.get("__name__")))
+        if getattr(module, "__dict__", {}).get("__file__") == frame.f_code.co_filename:
             yield frame.f_code
 
 

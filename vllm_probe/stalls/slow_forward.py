@@ -1,16 +1,16 @@
-"""Finds the forwards that take far longer than others of their shape, and where they waited."""
+"""Finds the forwards that take far longer than their batch should, and where they waited."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from statistics import median_low
-from typing import Any
 
 from vllm_probe import stacks
+from vllm_probe.formats.names import GRAPH_MODES, PHASES, SERVING_PHASES
+from vllm_probe.formats.record import Metadata
+from vllm_probe.ledger.cost import RunningCosts, Work
 from vllm_probe.ledger.slow_rule import slow_from_s
 from vllm_probe.stalls.pause import Pause
+from vllm_probe.timing.ring import DETAIL, Row
 
-_TIMES_KEPT = 9
-_MAX_SHAPES = 1024
 _MAX_SAMPLED_FORWARDS = 16
 _MAX_STACKS = 100
 _ON_DEVICE = stacks.Blame("forward", "device", [])
@@ -23,62 +23,61 @@ class SlowForwards:
     def __init__(self, threshold_s: float, report: Callable[[Pause], None]) -> None:
         self.threshold_s = threshold_s
         self._report = report
-        self._recent_s: dict[Hashable, deque[float]] = {}
+        self._costs: defaultdict[Hashable, RunningCosts] = defaultdict(RunningCosts)
         self._samples: dict[int, Counter[stacks.Stack]] = {}
 
-    def learn(self, shape: Hashable, seconds: list[float]) -> None:
-        # Taken out and put back, so that the shape seen longest ago is first.
-        recent_s = self._recent_s.pop(shape, None) or deque(maxlen=_TIMES_KEPT)
-        recent_s.extend(seconds)
-        self._recent_s[shape] = recent_s
-        _forget_oldest(self._recent_s, _MAX_SHAPES)
+    def learn(self, facts: Metadata, seconds: float) -> None:
+        costs, work = self._price(facts, facts.phase, facts.detail, facts.graph)
+        costs.learn(work, seconds)
 
-    def sample(self, step: int, shape: Hashable | None, age_s: float, thread_id: int) -> None:
-        """Note where the host is in a forward, if that may turn out slow.
-
-        `shape` is None while it is not yet known.
-        """
-        limit_s = self.threshold_s if shape is None else self._limit_s(shape)
+    def sample(self, row: Row, age_s: float, thread_id: int) -> None:
+        """Note where the host is in a forward, if that may turn out slow."""
+        limit_s = self.threshold_s
+        # The graph mode and the padding are known once the model has been called.
+        if row.model_start_ns:
+            how = PHASES[row.phase], row.timing == DETAIL, GRAPH_MODES[row.graph]
+            costs, work = self._price(row, *how)
+            limit_s = slow_from_s(costs.model.at_most(work), limit_s)
         # From half the limit, or a forward just over it could end between two calls.
-        if age_s < limit_s / 2:
+        if age_s < limit_s / 2 or PHASES[row.phase] == "startup":
             return
-        samples = self._samples.setdefault(step, Counter())
-        _forget_oldest(self._samples, _MAX_SAMPLED_FORWARDS)
+        samples = self._samples.setdefault(row.step, Counter())
+        if len(self._samples) > _MAX_SAMPLED_FORWARDS:
+            del self._samples[next(iter(self._samples))]
         stack = stacks.sample(thread_id)
         if stack in samples or len(samples) < _MAX_STACKS:
             # Weighed by time: a call that keeps the GIL is seen only once, as it returns.
             samples[stack] += max(1, int(age_s * 1e6) - samples.total())
 
-    def judge(
-        self,
-        step: int,
-        shape: Hashable,
-        time_unix_us: int,
-        *,
-        seconds: float,
-        host_s: float,
-        gc_s: float,
-    ) -> None:
+    def judge(self, facts: Metadata, seconds: float, host_s: float) -> None:
         """Report a forward if its measured time is slow, and garbage collection is not why."""
-        samples = self._samples.pop(step, None)
-        if seconds - gc_s < self._limit_s(shape):
+        samples, own_s = self._samples.pop(facts.step, None), seconds - (facts.gc_us or 0) / 1e6
+        if own_s < self.threshold_s or facts.phase == "startup":
+            return
+        costs, work = self._price(facts, facts.phase, facts.detail, facts.graph)
+        model = costs.model
+        if own_s < slow_from_s(model.at_most(work), self.threshold_s):
             return
         if host_s < seconds / 2:
             blame = _ON_DEVICE
         else:
             blame = (samples and stacks.blame(samples)) or _NOT_SAMPLED
-        typical_s = self._typical_s(shape)
-        self._report(Pause("slow_forward", time_unix_us, seconds, *blame, step, typical_s))
+        usual_s = model.expected(work) if model.covers(work) else None
+        self._report(
+            Pause("slow_forward", facts.time_unix_us, seconds, *blame, facts.step, usual_s)
+        )
 
-    def _typical_s(self, shape: Hashable) -> float | None:
-        recent_s = self._recent_s.get(shape)
-        # The low median forgets a cold first forward as soon as there is a second.
-        return median_low(recent_s) if recent_s else None
+    def _price(
+        self, batch: Metadata | Row, phase: str, detail: bool, graph: str | None
+    ) -> tuple[RunningCosts, Work]:
+        """The cost model of forwards that run the same way as this one, and this one's work.
 
-    def _limit_s(self, shape: Hashable) -> float:
-        return slow_from_s(self._typical_s(shape), self.threshold_s)
-
-
-def _forget_oldest(entries: dict[Any, Any], keep: int) -> None:
-    if len(entries) > keep:
-        del entries[next(iter(entries))]
+        Timing the layers, or running with no graph, can make the same batch far slower.
+        """
+        if phase not in SERVING_PHASES:
+            return self._costs[phase, detail, graph], Work(1)
+        decode, prefill = batch.decode_tokens or 0, batch.prefill_tokens or 0
+        padding = max(0, (batch.padded_tokens or 0) - decode - prefill)
+        decode, prefill = (decode, prefill + padding) if prefill else (decode + padding, 0)
+        context, attention = max(0, batch.decode_context or 0), batch.prefill_attention or 0
+        return self._costs[detail, graph], Work(decode, context, prefill, attention)

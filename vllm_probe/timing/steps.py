@@ -93,6 +93,8 @@ class Steps:
         # The ids of the objects through which the runner calls its model.
         self.model_callers: set[int] = set()
         self.next_step = 0
+        # When the latest forward began.
+        self.entered_ns = 0
         self.serving_thread: int | None = None
         # Forwards that found the ring full.
         self.dropped = 0
@@ -111,7 +113,6 @@ class Steps:
         self._timed = self._in_model = self._row_has_model = False
         self._slots = [(first_cell(slot), self.events[slot]) for slot in range(ROWS)]
         self._edges_cell = first_cell(0) + FIRST_EDGE_CELL
-        self._entered_ns = 0
         self._row_events: tuple[Any, ...] = _NO_EVENTS
 
     def time_layers(self, layers: LayerWrappers) -> None:
@@ -144,14 +145,14 @@ class Steps:
         self.next_step += 1
         self._edges_cell = cell + FIRST_EDGE_CELL
         self._row_events = events if timed else _NO_EVENTS
-        self._timed, self._entered_ns = timed, entered_ns
+        self._timed, self.entered_ns = timed, entered_ns
         self._row_has_model = False
         self._tape.detail = detail
         self.serving_thread = get_ident()
 
     def run(self, edge: int, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one half. Between the halves nothing is in flight, as the second may not come."""
-        entered_ns = perf_counter_ns() if edge else self._entered_ns
+        entered_ns = perf_counter_ns() if edge else self.entered_ns
         cells, tape = self._cells, self._tape
         layers = token = None
         try:

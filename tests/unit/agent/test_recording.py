@@ -126,7 +126,7 @@ def test_a_batch_that_cannot_be_read_costs_only_the_batchs_facts(start, spoil, c
 def test_a_feature_that_fails_is_off_and_the_records_go_on(start, monkeypatch):
     worker = start(free_running=True)
     monkeypatch.setattr(exporter, "count_automatic", divmod)
-    for count in (1, 2):
+    for count in (1, 2, 3):
         worker.step(bool)
         assert len(worker.records()) == count
     assert worker.metric("errors_total", "metrics") == 1
@@ -182,12 +182,17 @@ def test_a_slow_device_step_is_a_stall_though_the_host_had_left_it(start):
     assert found == [(9, 0.15, "device"), (12, 0.35, "device")]
 
 
-def test_a_step_with_more_padding_or_no_graph_is_not_slow_beside_the_others():
-    def shape(graph, padded):
-        return exporter._shape("decode", 5, 100, False, graph, padded)
+def test_a_forward_that_the_host_is_slow_in_gets_its_stack(start):
+    def compile_kernel():
+        time.sleep(0.25)
 
-    assert len({shape("full", 8), shape("full", 512), shape("none", 5)}) == 3
-    assert shape("none", 5) == shape("none", 6)
+    worker = start(free_running=True, DETAIL_EVERY=0)
+    for _ in range(5):
+        worker.step(worker.cuda.kernel, 0.1)
+    until(lambda: len(worker.records()) == 5, 10, "records")
+    worker.step(compile_kernel)
+    (stall,) = until(lambda: slow_forwards(worker), 10, "stall")
+    assert (stall["step"], stall["coroutine"].rpartition(".")[2]) == (5, "compile_kernel")
 
 
 def test_a_long_pass_is_tied_to_its_forward(start):

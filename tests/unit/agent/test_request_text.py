@@ -1,6 +1,10 @@
 """A request's text in an exception reaches nothing that the probe writes or shows."""
 
+import io
 import json
+import linecache
+import threading
+from unittest.mock import patch
 
 import pytest
 
@@ -67,3 +71,13 @@ def test_an_error_during_start_up_stays_whole(tmp_path):
     starting.process.startup_phase = "load_model"
     bundle = error_bundle(Folder(tmp_path).origin, starting, ValueError(text))
     assert bundle["error"]["message"] == text
+
+
+def test_a_features_fault_reads_no_file_on_the_thread_that_met_it(start):
+    worker, opened, thread = start(), [], threading.get_ident()
+    error = caught(refuse, *REQUEST)
+    linecache.clearcache()
+    with patch("tokenize.open", lambda path: opened.append(threading.get_ident()) or io.StringIO()):
+        worker.agent.features.layers.fail(error)
+    assert worker.metric("errors_total", "layers") == 1
+    assert thread not in opened

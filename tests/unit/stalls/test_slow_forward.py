@@ -11,7 +11,9 @@ from contextlib import contextmanager
 import pytest
 
 from vllm_probe import stacks
+from vllm_probe.formats.record import Metadata
 from vllm_probe.stalls.slow_forward import SlowForwards
+from vllm_probe.timing.ring import Row
 
 
 def compile_kernel(entered, release, prompt):
@@ -35,16 +37,33 @@ def blocked_thread(target=compile_kernel):
 BLOCKING_LINE = inspect.getsourcelines(compile_kernel)[1] + 2
 
 
-def test_a_slow_forward_is_blamed_on_the_line_above_the_standard_library():
+def forward(step=1, tokens=8, prefill=0, detail=False, graph="full", **more):
+    phase = more.pop("phase", "mixed" if prefill else "decode")
+    more = {"decode_tokens": tokens, "prefill_tokens": prefill, "graph": graph} | more
+    return Metadata("run", "host", 1, 0, 0, step, 123, phase, "cuda", detail, **more)
+
+
+def in_flight(step):
+    return Row(step, *[0] * (len(Row._fields) - 1))
+
+
+def watch(*seen):
+    """A watch that has seen forwards with these times, and the list that it reports to."""
     pauses = []
     slow = SlowForwards(0.1, pauses.append)
-    slow.learn("decode", [4.0, 0.02, 0.02])
+    for facts, seconds in seen:
+        slow.learn(facts, seconds)
+    return slow, pauses
+
+
+def test_a_slow_forward_is_blamed_on_the_line_above_the_standard_library():
+    slow, pauses = watch((forward(), 4.0), *[(forward(), 0.02)] * 3)
     with blocked_thread() as ident:
-        slow.sample(5, "decode", 0.1, ident)
-    slow.judge(5, "decode", 123, seconds=0.15, host_s=0.15, gc_s=0)
+        slow.sample(in_flight(5), 0.1, ident)
+    slow.judge(forward(5), 0.15, host_s=0.15)
     (pause,) = pauses
     assert (pause.kind, pause.step, pause.time_unix_us) == ("slow_forward", 5, 123)
-    assert (pause.seconds, pause.typical_seconds) == (0.15, 0.02)
+    assert (pause.seconds, pause.typical_seconds) == pytest.approx((0.15, 0.02), rel=0.01)
     assert (pause.coroutine, pause.where) == ("compile_kernel", f"{__file__}:{BLOCKING_LINE}")
     assert "threading.py" in pause.stack[-1]
     assert "USER PROMPT" not in repr(pause)
@@ -55,33 +74,57 @@ def test_a_slow_forward_is_blamed_on_the_line_above_the_standard_library():
     [
         (0.01, 0.09, 0, False),  # Nine times slower, but under the threshold.
         (1.0, 2.9, 0, False),  # A long prefill is not a stall.
-        (1.0, 3.0, 0, True),
+        (1.0, 3.01, 0, True),
         (None, 0.9, 0, False),
         (None, 1.1, 0, True),
         (0.01, 0.4, 0.35, False),
     ],
 )
 def test_what_counts_as_slow(typical, seconds, gc_seconds, reported):
-    pauses = []
-    slow = SlowForwards(0.1, pauses.append)
-    if typical:
-        slow.learn("shape", [typical])
-    slow.judge(1, "shape", 0, seconds=seconds, host_s=0.001, gc_s=gc_seconds)
-    expected = [("device", typical)] if reported else []
+    slow, pauses = watch(*[(forward(), typical)] * 3 if typical else ())
+    slow.judge(forward(gc_us=gc_seconds * 1e6), seconds, host_s=0.001)
+    expected = [("device", pytest.approx(typical))] if reported else []
     assert [(pause.where, pause.typical_seconds) for pause in pauses] == expected
 
 
-def test_old_shapes_and_samples_are_forgotten():
-    pauses = []
-    slow = SlowForwards(0.1, pauses.append)
-    for shape in range(2000):
-        slow.learn(shape, [0.01])
+@pytest.mark.parametrize(
+    ("facts", "reported"),
+    [
+        ({}, True),
+        ({"tokens": 7}, True),
+        ({"detail": True}, False),
+        ({"graph": "none"}, False),
+        ({"padded_tokens": 512}, False),
+        ({"tokens": 256}, False),
+        ({"decode_context": 500_000}, False),
+        ({"prefill": 2048}, False),
+        ({"phase": "dummy"}, False),
+    ],
+    ids=str,
+)
+def test_a_forward_with_more_to_do_is_not_slow_beside_the_others(facts, reported):
+    slow, pauses = watch(*[(forward(), 0.01)] * 20)
+    slow.judge(forward(**facts), 0.4, host_s=0.4)
+    assert bool(pauses) == reported
+
+
+@pytest.mark.parametrize(
+    "how", [{"detail": True}, {"graph": "none"}, {"phase": "unknown"}], ids=str
+)
+def test_forwards_that_run_another_way_are_judged_against_their_own_kind(how):
+    slow, pauses = watch(*[(forward(), 0.01), (forward(**how), 1.5)] * 20)
+    for step, (facts, seconds) in enumerate([(how, 1.6), (how, 5), ({}, 0.2)]):
+        slow.judge(forward(step, **facts), seconds, host_s=0)
+    assert [pause.step for pause in pauses] == [1, 2]
+
+
+def test_old_samples_are_forgotten():
+    slow, pauses = watch()
     for step in range(100):
-        slow.sample(step, 0, 2.0, threading.get_ident())
-    for step, shape in ((0, 0), (99, 1999)):
-        slow.judge(step, shape, 0, seconds=2.0, host_s=2.0, gc_s=0)
-    found = [(pause.where == "not sampled", pause.typical_seconds) for pause in pauses]
-    assert found == [(True, None), (False, 0.01)]
+        slow.sample(in_flight(step), 2.0, threading.get_ident())
+    for step in (0, 99):
+        slow.judge(forward(step), 2.0, host_s=2.0)
+    assert [pause.where == "not sampled" for pause in pauses] == [True, False]
 
 
 def test_blame_stops_where_the_samples_part():
