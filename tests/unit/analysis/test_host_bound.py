@@ -17,7 +17,8 @@ def judge(tmp_path):
         """The device takes so much longer to reach the model, and the host to launch it."""
         records = serve(20, **server)
         for record in records:
-            record["regions"]["step.execute"]["total_ms"] += device_ms
+            for key in ("total_ms", "self_ms"):
+                record["regions"]["step.execute"][key] += device_ms
             record["regions"]["step.execute"]["host_ms"] += host_ms
             record["metadata"] |= {"prepare_us": 200 + 1000 * device_ms} if said else {}
         launch = {"versions": {"vllm": version}, "flags": flags or {}}

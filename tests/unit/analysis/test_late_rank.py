@@ -131,6 +131,7 @@ def test_a_device_that_waits_while_its_batch_is_prepared_is_late(judge, enters_m
         enters_late(record, enters_ms, 0)
         if record["tp_rank"] == 1:
             record["regions"]["step.execute"]["total_ms"] += 3
+            record["regions"]["step.execute"]["self_ms"] += 3
             record["regions"]["step.execute"]["host_ms"] += prepares_ms
 
     rank, basis, verdict = judge(edit=edit, hidden=["tp.all_reduce"])

@@ -39,9 +39,8 @@ BASES = {
         GROUP BY ALL HAVING count(timed_count) = 0""",
     "arrival": f"""
         SELECT {_GROUP}, host AS node, step, tp_rank, clock, forward_ms,
-            if(clock = 'cuda', device_gap_ms + coalesce(
-                regions['step.execute'].total_ms - regions['model.forward'].total_ms, 0), NULL
-            ) AS idle_ms,
+            if(clock = 'cuda', device_gap_ms
+                + coalesce(prepare_ms, regions['step.execute'].self_ms, 0), NULL) AS idle_ms,
             if(clock = 'cuda', coalesce(
                 regions['step.execute'].host_ms - regions['model.forward'].host_ms, 0), 0
             ) AS preparing_ms,

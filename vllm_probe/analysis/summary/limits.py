@@ -21,6 +21,8 @@ _PAUSE_MS = 1000
 # The kernels that prepare a batch take 0.03 to 0.18 ms in published traces. A run's own minimum
 # would not do: where the host is always behind, that has the wait in it too.
 _PREPARING_KERNELS_MS = 0.2
+# Regions are slow to look up, and a mean of these waits needs no more records than this.
+_MAX_PREPARATIONS = 5000
 # Later releases have it on wherever it works, and refuse to start if it is forced elsewhere.
 _ASYNC_OFF_BY_DEFAULT = Releases(gone_in="0.14")
 _ON_CPU = "the records have no device's times, as on a CPU, which is host and device at once."
@@ -100,21 +102,28 @@ def section(recording: Recording) -> Section[Limits]:
 
 
 def _measure(recording: Recording) -> _Decoding:
-    outside_model_ms = "regions['step.execute'].total_ms - regions['model.forward'].total_ms"
+    old_records = idle_while_preparing("if(prepare_ms IS NULL, regions['step.execute'].self_ms, 0)")
+    decoding = f"""warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL
+        AND coalesce(device_gap_ms, 0) < {_PAUSE_MS}"""
     query = f"""
-        SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
-            max(pp_rank) > 0 AS pipeline,
-            avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE}, false)::INTEGER)
-                FILTER (clock = 'cuda' AND NOT detail) > 0.5 AS launch_bound,
-            avg(device_gap_ms + step_ms(forward_ms, sample_gap_ms)) AS step_ms,
-            avg(device_gap_ms) AS between_ms, avg({idle_while_preparing()}) AS preparing_ms,
-            avg(coalesce(sample_gap_ms, 0)) AS before_sampling_ms,
-            avg(if(prepare_ms IS NULL, {idle_while_preparing(outside_model_ms)}, 0)) AS unseen_ms,
-            avg((graph = 'none')::INTEGER) FILTER (phase = 'decode') > 0.5 AS eager,
-            if(eager, max(tokens) FILTER (phase = 'decode'), NULL) AS eager_tokens,
-            if(eager, max(requests) FILTER (phase = 'decode'), NULL) AS eager_requests
-        FROM warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL
-            AND coalesce(device_gap_ms, 0) < {_PAUSE_MS}"""
+        WITH every_step AS MATERIALIZED (
+            SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
+                max(pp_rank) > 0 AS pipeline,
+                avg(coalesce(launch_share >= {_LAUNCH_BOUND_SHARE}, false)::INTEGER)
+                    FILTER (clock = 'cuda' AND NOT detail) > 0.5 AS launch_bound,
+                avg(device_gap_ms + step_ms(forward_ms, sample_gap_ms)) AS step_ms,
+                avg(device_gap_ms) AS between_ms,
+                avg(coalesce(sample_gap_ms, 0)) AS before_sampling_ms,
+                avg((graph = 'none')::INTEGER) FILTER (phase = 'decode') > 0.5 AS eager,
+                if(eager, max(tokens) FILTER (phase = 'decode'), NULL) AS eager_tokens,
+                if(eager, max(requests) FILTER (phase = 'decode'), NULL) AS eager_requests
+            FROM {decoding}
+        )
+        FROM every_step, (
+            SELECT avg({idle_while_preparing()}) AS preparing_ms, avg({old_records}) AS unseen_ms
+            FROM {decoding} AND hash(id)
+                % (SELECT 1 + forwards // {_MAX_PREPARATIONS} FROM every_step)::UBIGINT = 0
+        )"""
     return recording.database.read_one(_Decoding, query)
 
 
