@@ -129,6 +129,14 @@ def test_every_key_and_value_of_a_saved_rollup_is_kept():
     for line, rollup in zip(lines, rollups, strict=True):
         rollup.totals = msgspec.Raw(msgspec.json.encode(rollup.read(TOTALS[rollup.series])))
         kept = json.loads(encode_line(rollup))
+        # A group is an array, which gains its new fields at the end.
+        for phase in kept["totals"].get("phases", {}).values():
+            for group in (
+                *phase.get("shapes", {}).values(),
+                *phase.get("detail_shapes", {}).values(),
+            ):
+                assert not any(group[7:])
+                del group[7:]
         assert list(differences(json.loads(line), kept, free=["crc32"])) == []
 
 

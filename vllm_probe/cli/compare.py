@@ -1,16 +1,13 @@
 """`vllm-probe compare`."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from vllm_probe.cli import console, reading
-
-if TYPE_CHECKING:
-    from vllm_probe.analysis.read.selection import Selection
-    from vllm_probe.analysis.traces.compare import TraceComparison
 
 
 def compare(
@@ -24,7 +21,7 @@ def compare(
         typer.Option(
             metavar="PCT",
             min=0,
-            help="Exit 1 if NEW died, or if like-shaped forwards or a region are this much slower.",
+            help="Exit 1 if NEW died, or if a forward or a region is this much slower.",
         ),
     ] = None,
     as_json: console.AsJson = False,
@@ -35,15 +32,17 @@ def compare(
     since: reading.Since = None,
     until: reading.Until = None,
 ) -> None:
-    """Why latency changed between two runs or periods, and what got slower on like-shaped work."""
-    from vllm_probe.analysis.compare import DEFAULT_THRESHOLD_PERCENT
+    """Why latency changed between two runs or periods: the traffic, or the server's speed."""
+    from vllm_probe.analysis import compare as analysis
     from vllm_probe.analysis.read.errors import STDIN, InputError
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.read.torch_trace import find_traces
     from vllm_probe.analysis.render.compare import show
     from vllm_probe.analysis.render.traces import show_comparison
+    from vllm_probe.analysis.traces.compare import compare_folds
+    from vllm_probe.analysis.traces.fold import fold
 
-    threshold = DEFAULT_THRESHOLD_PERCENT if fail_above is None else fail_above
+    threshold = analysis.DEFAULT_THRESHOLD_PERCENT if fail_above is None else fail_above
     with console.input_errors():
         if not math.isfinite(threshold):
             raise InputError(f"--fail-above {threshold} is not a percentage.")
@@ -56,19 +55,20 @@ def compare(
         new = base if new is None else new
         if base == new == STDIN:
             raise InputError("Only one of BASE and NEW can be standard input.")
-        if not (of_traces := bool(find_traces([base, new]))):
-            result = _compare_records(base, new, periods, threshold)
+        if not find_traces([base, new]):
+            with reading.workspace() as (database, progress):
+                sides = analysis.select_sides(base, new, *periods)
+                comparison = analysis.compare(database, *sides, threshold, progress)
+            result, draw = comparison.as_json(), partial(show, comparison)
         elif any(period.has_times for period in periods):
             raise InputError("A trace is compared whole, so periods do not apply to it.")
         else:
-            traces = _compare_traces(base, new, threshold)
-            result = msgspec.to_builtins(traces)
+            traces = compare_folds(fold(find_traces([base])), fold(find_traces([new])), threshold)
+            result, draw = msgspec.to_builtins(traces), partial(show_comparison, traces)
     if as_json:
         console.print_json(result)
-    elif of_traces:
-        show_comparison(traces)
     else:
-        show(result)
+        draw()
     if fail_above is not None:
         _gate(result)
 
@@ -83,28 +83,10 @@ def _gate(result: dict[str, Any]) -> None:
         if result.get("busy_host"):
             raise InputError("The gate cannot judge: the new run's host was busy.")
         if not result["comparable"]:
-            raise InputError("The gate cannot judge: too few forwards are like-shaped.")
+            raise InputError("The gate cannot judge: too few batches are of the same size.")
         for side in ("new", "base"):
             if result[side].get("lost") or result[side].get("not_recorded"):
                 raise InputError(
                     f"The gate cannot judge: some of the {side} run's data is missing. Record it "
                     "again, or give a period that lost nothing."
                 )
-
-
-def _compare_records(
-    base: str, new: str, periods: tuple["Selection", "Selection"], threshold: float
-) -> dict[str, Any]:
-    from vllm_probe.analysis import compare as analysis
-
-    with reading.workspace() as (database, progress):
-        sides = analysis.select_sides(base, new, *periods)
-        return analysis.compare(database, *sides, threshold, progress)
-
-
-def _compare_traces(base: str, new: str, threshold: float) -> "TraceComparison":
-    from vllm_probe.analysis.read.torch_trace import find_traces
-    from vllm_probe.analysis.traces.compare import compare_folds
-    from vllm_probe.analysis.traces.fold import fold
-
-    return compare_folds(fold(find_traces([base])), fold(find_traces([new])), threshold)

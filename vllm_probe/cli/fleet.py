@@ -1,5 +1,7 @@
 """`vllm-probe fleet`."""
 
+import msgspec
+
 from vllm_probe.cli import console, reading
 
 
@@ -9,7 +11,7 @@ def fleet(
     until: reading.Until = None,
     as_json: console.AsJson = False,
 ) -> None:
-    """Rank replicas on like-shaped work, and name one that is slow, with its cause.
+    """Rank replicas on batches of the same size, and name one that is slow, with its cause.
 
     Without --since or --until, it takes each replica's last hour.
     """
@@ -22,6 +24,6 @@ def fleet(
     with console.input_errors(), reading.progress_bar() as progress:
         result = judge_fleet(paths, selection, notes, progress)
     if as_json:
-        console.print_json(result)
+        console.print_json(msgspec.to_builtins(result))
     else:
         show(result)

@@ -15,7 +15,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.sketch import Sketch
 
 MINUTE_S, HOUR_S, DAY_S = 60, 3600, 86_400
-# Sums of logarithms and of shares are whole numbers of this part, to be short and to add exactly.
+# Sums of logarithms and of shares are saved in whole numbers of this part, to be short.
 SCALE = 10_000
 
 
@@ -45,6 +45,12 @@ class Batches(msgspec.Struct, array_like=True, gc=False):
     decode_tokens: int = 0
     times: Sketch = field(default_factory=Sketch)
 
+    def merge(self, other: "Batches") -> None:
+        self.times.merge(other.times)
+        self.forwards += other.forwards
+        self.prefill_tokens += other.prefill_tokens
+        self.decode_tokens += other.decode_tokens
+
 
 class RegionTimes(msgspec.Struct, array_like=True, gc=False):
     """One region, over the detail forwards that have it."""
@@ -56,21 +62,56 @@ class RegionTimes(msgspec.Struct, array_like=True, gc=False):
     # Forwards in which it was scaled up from a few timed calls.
     scaled: int = 0
 
+    def merge(self, other: "RegionTimes") -> None:
+        self.self_times.merge(other.self_times)
+        self.calls += other.calls
+        self.total_ms += other.total_ms
+        self.host_ms += other.host_ms
+        self.scaled += other.scaled
 
-class Shape(msgspec.Struct, array_like=True, gc=False):
-    """Forwards with about the same tokens, context and requests. All but the count use SCALE.
 
-    The means of logarithms are hardly moved by one stall.
+class Group(msgspec.Struct, array_like=True, gc=False):
+    """Sums over forwards whose batches are of about the same size.
+
+    The means of logarithms are hardly moved by one stall. They and the shares use SCALE.
     """
 
     count: int = 0
-    log_ms: int = 0
-    log_ms_squared: int = 0
-    log_tokens: int = 0
-    log_context: int = 0
-    log_requests: int = 0
+    log_ms: float = 0
+    log_ms_squared: float = 0
+    log_tokens: float = 0
+    # Of each batch's longest context.
+    log_context: float = 0
+    log_requests: float = 0
     # Each region's self time, as a share of its forward.
-    shares: dict[str, int] = {}
+    shares: dict[str, float] = {}
+    # The batches' work. All 0 if their records have only the longest context.
+    decode_tokens: int = 0
+    decode_context: int = 0
+    prefill_tokens: int = 0
+    prefill_attention: int = 0
+    # Forwards, by how many of a sketch's buckets they were slower than usual for their batch.
+    spread: dict[int, int] = {}
+
+    def merge(self, other: "Group", times: int = 1) -> None:
+        """With `times` -1, this takes `other` out again."""
+        self.count += times * other.count
+        self.log_ms += times * other.log_ms
+        self.log_ms_squared += times * other.log_ms_squared
+        self.log_tokens += times * other.log_tokens
+        self.log_context += times * other.log_context
+        self.log_requests += times * other.log_requests
+        self.decode_tokens += times * other.decode_tokens
+        self.decode_context += times * other.decode_context
+        self.prefill_tokens += times * other.prefill_tokens
+        self.prefill_attention += times * other.prefill_attention
+        add_by_key(self.shares, other.shares, times)
+        add_by_key(self.spread, other.spread, times)
+
+
+def add_by_key(into: dict[Any, Any], other: dict[Any, Any], times: float = 1) -> None:
+    for key, value in other.items():
+        into[key] = into.get(key, 0) + times * value
 
 
 class Phase(msgspec.Struct, omit_defaults=True, gc=False):
@@ -78,15 +119,15 @@ class Phase(msgspec.Struct, omit_defaults=True, gc=False):
     sizes: dict[int, Batches] = {}
     detail_times: Sketch = field(default_factory=Sketch)
     regions: dict[str, RegionTimes] = {}
-    # By rollups/shapes.py's key. Tensor-parallel ranks share their batches, so only rank 0 has any.
-    shapes: dict[int, Shape] = {}
-    detail_shapes: dict[int, Shape] = {}
+    # By rollups/groups.py's key. Tensor-parallel ranks share their batches, so only rank 0 has any.
+    shapes: dict[int, Group] = {}
+    detail_shapes: dict[int, Group] = {}
 
 
 class Forwards(msgspec.Struct, omit_defaults=True, gc=False):
     phases: dict[str, Phase] = {}
     gc_us: int = 0
-    # Forwards that were slow for their size band, and the time by which they were.
+    # Forwards that were slow for their batch, and the time by which they were.
     slow: int = 0
     slow_ms: float = 0.0
     worst: list[Worst] = []

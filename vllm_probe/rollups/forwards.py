@@ -1,7 +1,7 @@
 """Rolls up a worker's records."""
 
-from collections.abc import Callable
-from math import log
+from collections.abc import Callable, Hashable
+from itertools import groupby
 
 import msgspec
 
@@ -12,29 +12,28 @@ from vllm_probe.formats.rollup import (
     SCALE,
     Batches,
     Forwards,
+    Group,
     Phase,
     RegionTimes,
     Rollup,
-    Shape,
     Source,
     Worst,
+    add_by_key,
 )
-from vllm_probe.formats.sketch import Sketch
-from vllm_probe.ledger.slow_rule import (
-    MIN_ALIKE,
-    REPORT_THRESHOLD_S,
-    SIZE_BAND_SPREAD,
-    slow_from_s,
-)
+from vllm_probe.ledger.cost import CostModel, RunningCosts
+from vllm_probe.ledger.slow_rule import REPORT_THRESHOLD_S, TIMES_TYPICAL, slow_from_s
+from vllm_probe.rollups.groups import Spreads, count_forwards, work_of
 from vllm_probe.rollups.merging import worst_of
 from vllm_probe.rollups.roller import WORST_A_MINUTE, Roller
-from vllm_probe.rollups.shapes import CONTEXT_FLOOR, KEY_STEPS, context_band, size_of
 
 Forward = tuple[Metadata, Record]
 
 # Hand-flushed records name their own phases and regions.
 _MAX_PHASES, _MAX_REGIONS = 16, 64
 NOT_SERVING = ("startup", "dummy")
+# The cost model is shown a size band's first forwards in each minute, and then one in so many.
+_LEARN_FIRST, _LEARN_EVERY = 12, 16
+_MAX_SUSPECTS = 256
 
 
 def forward_ms(regions: dict[str, Region]) -> float | None:
@@ -57,6 +56,14 @@ def with_facts(record: Record, source: Source, unix_us: int) -> Forward:
     return facts, record
 
 
+def _batch(row: Forward) -> Hashable:
+    """The same for consecutive decode steps, until a request comes or goes or contexts grow."""
+    facts = row[0]
+    contexts = (facts.context_len or 0) >> 6, (facts.decode_context or 0) >> 10
+    sizes = facts.requests, facts.decode_tokens, facts.prefill_tokens, facts.padded_tokens
+    return facts.phase, facts.detail, sizes, contexts, facts.prefill_attention
+
+
 class ForwardRoller(Roller[Forward]):
     series = layout.RECORDS
     _totals: Forwards
@@ -65,9 +72,14 @@ class ForwardRoller(Roller[Forward]):
         super().__init__(keep, pid, after)
         # The phases whose first forward, which runs cold, is still to come.
         self._cold = set(SERVING_PHASES) if after < 0 else set()
-        # By phase and size band: the period's longest forward, and the latest known median.
-        self._longest: dict[tuple[str, int], tuple[Forward, bool]] = {}
-        self._usual_ms: dict[tuple[str, int], float] = {}
+        self._costs = RunningCosts()
+        # As it was when the minute began, so that one minute's forwards have one measure.
+        self._model = CostModel()
+        self._spreads = Spreads[tuple[str, int]]()
+        # By size band. A forward that is not several times as long as this cannot be slow.
+        self._fastest_ms: dict[int, float] = {}
+        # Forwards that may be slow or the longest, with their time and whether they ran cold.
+        self._suspects: list[tuple[Forward, float, bool]] = []
 
     @staticmethod
     def position(row: Forward) -> int:
@@ -88,72 +100,105 @@ class ForwardRoller(Roller[Forward]):
         )
 
     def _count(self, rows: list[Forward]) -> None:
-        """This runs for every forward of every rank."""
-        totals, cold = self._totals, self._cold
-        phases, has_shapes = totals.phases, not self._source.tp_rank
+        """This runs for every forward of every rank, so those of one batch are counted together."""
+        for _, run in groupby(rows, _batch):
+            alike = list(run)
+            if (name := alike[0][0].phase) in self._cold:
+                self._cold.remove(name)
+                self._count_alike([alike.pop(0)], cold=True)
+            if alike:
+                self._count_alike(alike, cold=False)
+
+    def _count_alike(self, rows: list[Forward], cold: bool) -> None:
+        # Contexts grow evenly, so the middle forward's are the mean.
+        facts, totals = rows[len(rows) // 2][0], self._totals
+        phase = totals.phases.get(facts.phase) or self._new_phase(facts.phase)
+        prefill_tokens, decode_tokens = facts.prefill_tokens or 0, facts.decode_tokens or 0
+        tokens = prefill_tokens + decode_tokens
+        band = tokens and 1 << (tokens - 1).bit_length()
+        batches = phase.sizes.get(band) or phase.sizes.setdefault(band, Batches())
+        earlier, sketch, times_ms = batches.forwards, batches.times, []
+        batches.forwards += len(rows)
+        batches.prefill_tokens += len(rows) * prefill_tokens
+        batches.decode_tokens += len(rows) * decode_tokens
+        suspect_ms = TIMES_TYPICAL * self._fastest_ms.get(band, 0)
         for row in rows:
-            facts, record = row
-            name = facts.phase
-            phase = phases.get(name) or self._new_phase(name)
-            prefill_tokens, decode_tokens = facts.prefill_tokens or 0, facts.decode_tokens or 0
-            tokens = prefill_tokens + decode_tokens
-            band = tokens and 1 << (tokens - 1).bit_length()
-            batches = phase.sizes.get(band) or phase.sizes.setdefault(band, Batches())
-            batches.forwards += 1
-            batches.prefill_tokens += prefill_tokens
-            batches.decode_tokens += decode_tokens
-            if facts.gc_us:
-                totals.gc_us += facts.gc_us
-            if ms := forward_ms(record.regions):
-                if ms > batches.times.max_ms:
-                    self._longest[name, band] = row, name in cold
-                batches.times.add(ms)
-            if name in cold:
-                cold.remove(name)
-                continue
-            if facts.detail:
-                _count_regions(phase, record, ms)
-            if has_shapes and tokens and ms and name not in NOT_SERVING:
-                _count_shape(phase, facts, record, tokens, ms)
+            totals.gc_us += row[0].gc_us or 0
+            if ms := forward_ms(row[1].regions):
+                if ms >= suspect_ms or ms > sketch.max_ms:
+                    self._suspect(row, ms, cold)
+                sketch.add(ms)
+                times_ms.append(ms)
+        for _, record in rows if facts.detail and not cold else ():
+            _count_regions(phase, record)
+        if cold or not (tokens and times_ms) or facts.phase in NOT_SERVING:
+            return
+        every = 1 if earlier < _LEARN_FIRST else _LEARN_EVERY
+        for ms in times_ms[-earlier % every :: every]:
+            self._fastest_ms[band] = min(ms, self._fastest_ms.get(band, ms))
+            self._costs.learn(work_of(facts), ms)
+        if self._source.tp_rank:
+            return
+        groups = phase.detail_shapes if facts.detail else phase.shapes
+        key = count_forwards(groups, facts, times_ms)
+        if facts.detail:
+            for _, record in rows:
+                _count_shares(groups[key], phase, record)
+        elif usual_ms := self._model.expected(work_of(facts)):
+            self._spreads.add((facts.phase, key), facts, times_ms, usual_ms)
 
     def _new_phase(self, name: str) -> Phase:
         phases = self._totals.phases
         return phases.setdefault(name if len(phases) < _MAX_PHASES else "unknown", Phase())
 
-    def _finish(self) -> None:
-        totals, longest, self._longest = self._totals, self._longest, {}
-        worst = []
-        for (name, band), (row, cold) in longest.items():
-            if name in NOT_SERVING or name not in totals.phases:
-                continue
-            times = totals.phases[name].sizes[band].times
+    def _suspect(self, row: Forward, ms: float, cold: bool) -> None:
+        """It is judged later, as a batch of a new size has nothing to be set against yet."""
+        if row[0].phase not in NOT_SERVING:
+            self._suspects.append((row, ms, cold))
+            if len(self._suspects) >= _MAX_SUSPECTS:
+                self._judge_suspects()
+
+    def _judge_suspects(self) -> None:
+        totals, model, suspects, self._suspects = (
+            self._totals,
+            self._costs.model,
+            self._suspects,
+            [],
+        )
+        judged = []
+        for row, ms, cold in suspects:
+            facts, usual_ms, most_ms = row[0], None, None
             # A batch that is not known has no others like it.
-            if band and times.count >= MIN_ALIKE and name in SERVING_PHASES:
-                self._usual_ms[name, band] = times.quantile_ms(0.5) or 0
-            usual_ms = self._usual_ms.get((name, band))
-            if usual_ms is not None:
-                self._count_slow(times, usual_ms)
-            worst.append(_judge(row, times.max_ms, usual_ms, cold))
-        totals.worst = worst_of(worst, WORST_A_MINUTE)
+            if facts.phase in SERVING_PHASES and (facts.decode_tokens or facts.prefill_tokens):
+                most_ms = model.at_most(work := work_of(facts))
+                usual_ms = model.expected(work) if model.covers(work) else most_ms
+            slow = ms >= 1000 * slow_from_s(most_ms and most_ms / 1000, REPORT_THRESHOLD_S)
+            if slow and usual_ms:
+                totals.slow += 1
+                totals.slow_ms += ms - usual_ms
+            judged.append((slow, row, ms, usual_ms, cold))
+        # As `worst_of` orders them. Describing one takes long.
+        judged.sort(key=lambda each: (not each[0], (each[3] or 0) - each[2]))
+        worst = [_describe(*each) for each in judged[:WORST_A_MINUTE]]
+        totals.worst = worst_of(totals.worst + worst, WORST_A_MINUTE)
 
-    def _count_slow(self, times: Sketch, usual_ms: float) -> None:
-        if times.max_ms >= (limit_ms := _slow_from_ms(usual_ms)):
-            for ms, count in times.values():
-                if ms >= limit_ms:
-                    self._totals.slow += count
-                    self._totals.slow_ms += count * (ms - usual_ms)
-
-
-def _slow_from_ms(usual_ms: float | None) -> float:
-    return 1000 * slow_from_s(usual_ms and SIZE_BAND_SPREAD * usual_ms / 1000, REPORT_THRESHOLD_S)
+    def _finish(self) -> None:
+        self._judge_suspects()
+        phases = self._totals.phases
+        for (name, key), spread in self._spreads.around_medians():
+            add_by_key((phases.get(name) or phases["unknown"]).shapes[key].spread, spread)
+        self._model, self._spreads = self._costs.model, Spreads()
+        for phase in phases.values():
+            for group in (*phase.shapes.values(), *phase.detail_shapes.values()):
+                _round(group)
 
 
 def _self_ms(region: Region) -> float:
     return region.total_ms if region.self_ms is None else region.self_ms
 
 
-def _count_regions(phase: Phase, record: Record, ms: float | None) -> None:
-    if ms:
+def _count_regions(phase: Phase, record: Record) -> None:
+    if ms := forward_ms(record.regions):
         phase.detail_times.add(ms)
     for name, region in record.regions.items():
         if not (times := phase.regions.get(name)):
@@ -167,28 +212,20 @@ def _count_regions(phase: Phase, record: Record, ms: float | None) -> None:
         times.scaled += region.timed_count is not None
 
 
-def _count_shape(phase: Phase, facts: Metadata, record: Record, tokens: int, ms: float) -> None:
-    context_len = facts.context_len or 0
-    key, log_tokens, log_requests = size_of(facts.phase == "decode", tokens, facts.requests or 0)
-    key += KEY_STEPS[1] * context_band(context_len)
-    shapes = phase.detail_shapes if facts.detail else phase.shapes
-    shape = shapes.get(key) or shapes.setdefault(key, Shape())
-    log_ms = log(ms)
-    shape.count += 1
-    shape.log_ms += round(SCALE * log_ms)
-    shape.log_ms_squared += round(SCALE * log_ms * log_ms)
-    shape.log_tokens += round(SCALE * log_tokens)
-    shape.log_context += round(SCALE * log(context_len + CONTEXT_FLOOR))
-    if log_requests:
-        shape.log_requests += round(SCALE * log_requests)
-    if facts.detail:
-        for name, region in record.regions.items():
-            if name in phase.regions:
-                share = round(SCALE * _self_ms(region) / ms)
-                shape.shares[name] = shape.shares.get(name, 0) + share
+def _count_shares(group: Group, phase: Phase, record: Record) -> None:
+    ms = forward_ms(record.regions)
+    for name, region in record.regions.items():
+        if ms and name in phase.regions:
+            group.shares[name] = group.shares.get(name, 0) + SCALE * _self_ms(region) / ms
 
 
-def _judge(row: Forward, ms: float, usual_ms: float | None, cold: bool) -> Worst:
+def _round(group: Group) -> None:
+    for name in ("log_ms", "log_ms_squared", "log_tokens", "log_context", "log_requests"):
+        setattr(group, name, round(getattr(group, name)))
+    group.shares = {name: round(share) for name, share in group.shares.items()}
+
+
+def _describe(slow: bool, row: Forward, ms: float, usual_ms: float | None, cold: bool) -> Worst:
     facts, record = row
     worst = Worst(facts.time_unix_us, ms, "unknown", msgspec.Raw(msgspec.json.encode(record)))
     worst.usual_ms = usual_ms and round(usual_ms, 4)
@@ -197,7 +234,7 @@ def _judge(row: Forward, ms: float, usual_ms: float | None, cold: bool) -> Worst
         (name for name in record.regions if not is_per_layer(name)),
         key=lambda name: _self_ms(record.regions[name]),
     )
-    if ms < _slow_from_ms(usual_ms):
+    if not slow:
         worst.cause = "none"
     elif (facts.gc_us or 0) / 1000 >= worst.excess_ms / 2:
         worst.cause = "gc"

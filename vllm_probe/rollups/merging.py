@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_probe.formats.rollup import TOTALS, Batches, RegionTimes, Rollup, Shape, Totals, Worst
-from vllm_probe.formats.sketch import Sketch
+from vllm_probe.formats.rollup import TOTALS, Rollup, Totals, Worst
 
 WORST_KEPT = 5
 
@@ -18,38 +17,24 @@ def merge(into: Any, other: Any) -> None:
 
     Numbers add up, except in a field named `max_...`. Names and ranks stay as they are.
     """
-    kind = type(into)
-    # A long history has hundreds of thousands of the first four, so each has code of its own.
-    if kind is RegionTimes:
-        into.self_times.merge(other.self_times)
-        into.calls += other.calls
-        into.total_ms += other.total_ms
-        into.host_ms += other.host_ms
-        into.scaled += other.scaled
-    elif kind is Batches:
-        into.times.merge(other.times)
-        into.forwards += other.forwards
-        into.prefill_tokens += other.prefill_tokens
-        into.decode_tokens += other.decode_tokens
-    elif kind is Sketch:
+    # A long history has hundreds of thousands of the small structs, so they have code of their own.
+    if hasattr(into, "merge"):
         into.merge(other)
-    elif kind is Shape:
-        merge_shape(into, other)
-    else:
-        for name in into.__struct_fields__:
-            mine, theirs = getattr(into, name), getattr(other, name)
-            if isinstance(mine, msgspec.Struct):
-                merge(mine, theirs)
-            elif isinstance(mine, dict):
-                _merge_by_key(mine, theirs)
-            elif name == "worst":
-                into.worst = worst_of(mine + theirs)
-            elif name.startswith("max_"):
-                setattr(into, name, max({mine, theirs} - {None}, default=None))
-            elif isinstance(mine, int | float):
-                setattr(into, name, mine + theirs)
-            else:
-                setattr(into, name, mine or theirs)
+        return
+    for name in into.__struct_fields__:
+        mine, theirs = getattr(into, name), getattr(other, name)
+        if isinstance(mine, msgspec.Struct):
+            merge(mine, theirs)
+        elif isinstance(mine, dict):
+            _merge_by_key(mine, theirs)
+        elif name == "worst":
+            into.worst = worst_of(mine + theirs)
+        elif name.startswith("max_"):
+            setattr(into, name, max({mine, theirs} - {None}, default=None))
+        elif isinstance(mine, int | float):
+            setattr(into, name, mine + theirs)
+        else:
+            setattr(into, name, mine or theirs)
 
 
 def _merge_by_key(into: dict[Any, Any], other: dict[Any, Any]) -> None:
@@ -60,19 +45,6 @@ def _merge_by_key(into: dict[Any, Any], other: dict[Any, Any]) -> None:
             merge(into[key], value)
         else:
             into[key] += value
-
-
-def merge_shape(into: Shape, other: Shape, times: int = 1) -> None:
-    """With `times` -1, this takes `other` out again."""
-    into.count += times * other.count
-    into.log_ms += times * other.log_ms
-    into.log_ms_squared += times * other.log_ms_squared
-    into.log_tokens += times * other.log_tokens
-    into.log_context += times * other.log_context
-    into.log_requests += times * other.log_requests
-    shares = into.shares
-    for region, share in other.shares.items():
-        shares[region] = shares.get(region, 0) + times * share
 
 
 def worst_of(steps: Iterable[Worst], count: int = WORST_KEPT) -> list[Worst]:

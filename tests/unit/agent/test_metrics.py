@@ -106,7 +106,7 @@ def test_a_callers_metadata_never_becomes_a_label():
     }
 
 
-SHAPES = ("decode_shape_seconds_total", "decode_shape_forwards_total")
+SHAPES = ("decode_shape_seconds_total", "decode_shape_forwards_total", "decode_shape_context_total")
 
 
 def full_node(leave_out=()):
@@ -151,7 +151,7 @@ def test_every_row_full_at_tp8_stays_under_3000_series_and_says_what_it_left_out
     assert regions == rows("region_forwards_total")
     assert len(regions) == 8 * len(values(text, "region_seconds_total", "region"))
     omitted = 8 * 12 - len(rows("events_total")) + 2 * (8 * 54 - len(regions))
-    omitted += 2 * METRICS[SHAPES[0]].max_rows
+    omitted += 3 * METRICS[SHAPES[0]].max_rows
     assert values(text, "omitted_series", "model_name") == {MODEL: omitted}
 
 

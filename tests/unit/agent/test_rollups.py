@@ -84,7 +84,7 @@ def test_rollups_are_merged_into_hours_and_then_days_as_they_age(tmp_path):
 def test_raw_records_go_first_then_detail_and_only_then_the_oldest_history(tmp_path):
     folders = [stopped_launch(tmp_path, days) for days in (4, 3, 2)]
     seen = []
-    for max_bytes in (400_000, 150_000, 25_000):
+    for max_bytes in (400_000, 180_000, 32_000):
         Retention(tmp_path, max_bytes).prune(tmp_path / "current")
         assert size(tmp_path) <= max_bytes
         raw = sum(bool(layout.series_files(folder, layout.RECORDS)) for folder in folders)

@@ -33,6 +33,8 @@ class Traffic:
     context: float = 1500
     prefill_share: float = 0.1
     prompt: float = 600
+    # One request's context, where that is longer than the others'.
+    longest: int = 0
 
 
 def bursts(first_us, end_us, every_us, steps):
@@ -52,6 +54,8 @@ class Replica:
     cpu_wait_share: float = 0.01
     clock_mhz: int = 1980
     launch: dict = field(default_factory=dict)
+    # Without them its records have only the longest context, as those of older releases do.
+    sums: bool = True
 
     def __post_init__(self):
         self.rng = random.Random(f"{self.name} {self.seed}")
@@ -105,12 +109,15 @@ class Replica:
         prefill = 0
         if rng.random() < traffic.prefill_share:
             prefill = max(1, round(traffic.prompt * rng.lognormvariate(0, 0.6)))
-        tokens = decoding + prefill
+        tokens, longest = decoding + prefill, max(context, traffic.longest)
+        summed = (decoding - 1) * context + longest
         # Graphs pad a batch to a multiple of 8, so time grows in steps.
         padded = 8 * math.ceil(tokens / 8)
+        # Attention also waits for its longest request.
+        waits_ms = math.sqrt(longest - context) / 1000
         usual = {
             "layer.mlp": 2.4 + padded / 90,
-            "layer.full_attn": 1.1 + decoding * context / 30_000 + prefill**2 / 1e6,
+            "layer.full_attn": 1.1 + summed / 30_000 + prefill**2 / 1e6 + waits_ms,
             "layer.norms": 0.4 + padded / 2000,
             "tp.all_reduce": 0.3 + padded / 900,
             "model.forward": 0.2,
@@ -132,9 +139,11 @@ class Replica:
             facts = Metadata(
                 self.run, self.name, 90 + rank, 0, 0, self.step, at_us,
                 "mixed" if prefill else "decode", "cuda", detail, self._monotonic_us(at_us), 0,
-                decoding + bool(prefill), prefill, decoding, context, "none", padded, 30, 2,
+                decoding + bool(prefill), prefill, decoding, longest, "none", padded, 30, 2,
             )  # fmt: skip
             facts.engine_step = self.step
+            if self.sums:
+                facts.decode_context, facts.prefill_attention = summed, prefill**2 // 2
             regions = _regions(times, detail)
             record = Record(SCHEMA, 1, rank, self.step, facts, regions, len(regions), 1, [], 1, 0.1)
             yield layout.RECORDS, 90 + rank, (facts, record)

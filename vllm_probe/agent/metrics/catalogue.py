@@ -22,6 +22,7 @@ SIZE_BANDS = ((8, "1-8"), (64, "9-64"), (512, "65-512"))
 LARGEST_SIZE = "513+"
 # Only an engine's first rank counts decode shapes.
 _SHAPES = 160
+SHAPE_METRICS = tuple(f"decode_shape_{unit}_total" for unit in ("seconds", "forwards", "context"))
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ METRICS = {
     ),
     "decode_shape_forwards_total": Metric(
         "counter", "Decode forwards of one shape.", ("tokens", "context"), _SHAPES
+    ),
+    "decode_shape_context_total": Metric(
+        "counter", "Tokens of context that those forwards read.", ("tokens", "context"), _SHAPES
     ),
     "host_seconds_total": Metric("counter", "Host time inside forwards.", ("phase",), 7),
     "host_gap_seconds_total": Metric("counter", "Host time between forwards."),

@@ -23,6 +23,7 @@ from vllm_probe.agent.metrics.catalogue import (
     METRICS,
     PREFIX,
     PROCESS_LABELS,
+    SHAPE_METRICS,
 )
 from vllm_probe.formats import heartbeat, layout
 from vllm_probe.formats.reading import UnreadableError, parse_saved
@@ -39,7 +40,7 @@ _MOST_RANKS_WITH_ALL_EDGES = 2
 _LATENCIES = ("first_token_seconds", "inter_token_seconds")
 # The metrics that give up rows when a scrape is over the cap. The records have the same facts.
 _OPTIONAL = (
-    ("decode_shape_seconds_total", "decode_shape_forwards_total"),
+    SHAPE_METRICS,
     ("events_total",),
     ("region_seconds_total", "region_forwards_total"),
 )

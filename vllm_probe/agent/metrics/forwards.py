@@ -1,15 +1,16 @@
 """What records add to the metrics. They are counted in groups, a column at a time."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
+from functools import lru_cache
 from operator import add, attrgetter
 from typing import Any
 
-from vllm_probe.agent.metrics.catalogue import LARGEST_SIZE, SIZE_BANDS
+from vllm_probe.agent.metrics.catalogue import LARGEST_SIZE, SHAPE_METRICS, SIZE_BANDS
 from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.formats.names import EXECUTE, MODEL, SAMPLE, SERVING_PHASES
 from vllm_probe.formats.record import Metadata, Record, is_per_layer
-from vllm_probe.rollups.shapes import context_band, decode_band_names
+from vllm_probe.rollups.groups import CONTEXT_FLOOR, DECODE_BANDS_PER_DOUBLING
 
 # The phase of a hand-flushed record that names no serving phase.
 MANUAL = "manual"
@@ -54,14 +55,29 @@ def count_automatic(
 
 
 def _count_shapes(counters: Counters, facts: list[Metadata], seconds: list[float]) -> None:
-    """Replicas are compared by these. One rank's serve, as the others wait for it."""
-    by_shape = defaultdict(list)
+    """Replicas are compared by these. Only rank 0 counts them, as all ranks take the same time."""
+    sums: dict[tuple[int, int], list[float]] = {}
     for each, taken_s in zip(facts, seconds, strict=False):
-        shape = decode_band_names(each.decode_tokens or 1, context_band(each.context_len or 0))
-        by_shape[shape].append(taken_s)
-    for shape, times_s in by_shape.items():
-        counters.add("decode_shape_seconds_total", shape, sum(times_s))
-        counters.add("decode_shape_forwards_total", shape, len(times_s))
+        requests, context = each.requests or 1, each.decode_context
+        if context is None:
+            context = requests * (each.context_len or 0)
+        shape = each.decode_tokens or 1, (context // requests + CONTEXT_FLOOR).bit_length()
+        own = sums.get(shape) or sums.setdefault(shape, [0, 0, 0])
+        own[0] += taken_s
+        own[1] += 1
+        own[2] += context
+    for shape, own in sums.items():
+        for name, amount in zip(SHAPE_METRICS, own, strict=True):
+            counters.add(name, _shape_labels(*shape), amount)
+
+
+@lru_cache(1024)
+def _shape_labels(tokens: int, context_bits: int) -> tuple[str, str]:
+    """The ranges of a decode batch's tokens, such as `16-19`, and of its requests' mean context."""
+    band = int(DECODE_BANDS_PER_DOUBLING * math.log2(tokens))
+    least, beyond = (math.ceil(2 ** (k / DECODE_BANDS_PER_DOUBLING)) for k in (band, band + 1))
+    context = f"{2 ** (context_bits - 1) - CONTEXT_FLOOR}-{2**context_bits - CONTEXT_FLOOR - 1}"
+    return "-".join(dict.fromkeys((str(least), str(beyond - 1)))), context
 
 
 def count_manual(counters: Counters, record: Record) -> None:

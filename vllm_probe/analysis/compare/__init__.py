@@ -1,27 +1,47 @@
 """Why inter-token latency changed between two runs or periods, and whether anything got slower."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from vllm_probe.analysis.compare import from_rollups
-from vllm_probe.analysis.compare.intervals import intervals
-from vllm_probe.analysis.compare.latency import is_busier, measure_side, slowed_alike
-from vllm_probe.analysis.compare.matching import match_shapes
-from vllm_probe.analysis.compare.regressions import regressions
-from vllm_probe.analysis.compare.statistics import changes
+import msgspec
+
+from vllm_probe.analysis.compare.changes import Measured, Sums, measure_changes
+from vllm_probe.analysis.compare.intervals import Intervals, measure_intervals
+from vllm_probe.analysis.compare.records import SIDES, find_steps, sum_records
+from vllm_probe.analysis.compare.regressions import regressions, slowed_alike
+from vllm_probe.analysis.compare.sides import Side
+from vllm_probe.analysis.history.baseline import WITHOUT_SUMS
 from vllm_probe.analysis.history.summary import load_part
-from vllm_probe.analysis.history.totals import Totals
-from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.differences import Facts, all_values, differences, gpu_uuids
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.failures import find_failures
 from vllm_probe.analysis.read.history import History, Part, as_selection
-from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
-from vllm_probe.analysis.summary.scope import describe, measure_scope
+from vllm_probe.formats import layout
 
 DEFAULT_THRESHOLD_PERCENT = 5.0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Its fields are the keys of `compare --json`."""
+
+    interval: Intervals | None
+    regressions: list[Measured]
+    busy_host: bool
+    slowed_alike: bool
+    threshold_percent: float
+    comparable: bool
+    matched_share: float | None
+    changes: list[Measured]
+    differences: list[Row] | None
+    base: Side
+    new: Side
+    notes: list[str]
+
+    def as_json(self) -> Row:
+        sides = {"base": self.base.as_json(), "new": self.new.as_json()}
+        return {**msgspec.to_builtins(self), **sides}
 
 
 def select_sides(base: str, new: str, before: Selection, after: Selection) -> tuple[Part, Part]:
@@ -69,68 +89,68 @@ def compare(
     new: Part,
     threshold_percent: float,
     progress: Progress | None = None,
-) -> Row:
-    if any(part.reason or part.has_many_raw_records for part in (base, new)):
-        from_rollups.check_apart(base, new)
-        totals = Totals(base.rollups, losses=base.losses), Totals(new.rollups, losses=new.losses)
-        before, after = map(from_rollups.measure_side, (base, new), totals)
-        measured, matched_share = from_rollups.measure_changes(*totals)
-        interval = None
-        failures = [find_failures(_launches_alone(part), part.period) for part in (base, new)]
-        notes = ["Rollups give like-shaped means. Tails are judged only between raw records."]
+) -> Comparison:
+    parts = base, new
+    if any(part.reason or part.has_many_raw_records for part in parts):
+        _check_apart(base, new)
+        before, after = map(Side.of_rollups, parts)
+        sums, interval = [Sums.of_rollups(part.rollups) for part in parts], None
+        notes = ["Rollups give the tail of the whole forward, but not that of a region."]
     else:
         recordings = [
             load_part(database, part, progress, schema=side)
-            for side, part in (("base", base), ("new", new))
+            for side, part in zip(SIDES, parts, strict=True)
         ]
-        matched_share, notes = match_shapes(database)
-        measured = changes(database)
-        before, after = (
-            measure_side(each) | describe(measure_scope(each)).as_json() for each in recordings
-        )
-        interval = intervals(database, notes)
-        failures = [[f for f in each.failures if not f.restarted] for each in recordings]
+        before, after = map(Side.of_records, parts, recordings)
+        notes = find_steps(database)
+        sums = [sum_records(database, side) for side in SIDES]
+        interval = measure_intervals(database, sums, notes)
+    measured, matched_share = measure_changes(*sums)
     if not measured:
         notes.append(
-            "Too few forwards have a like-shaped one in the other input, so the gate cannot "
-            "judge, and any same-shape time above rests on very few. Send both servers similar "
-            "traffic, with the same BI100_PROFILE_DETAIL_EVERY, or record for longer."
+            "Too few batches are of a size that the other input has, so the gate cannot judge. "
+            "Send both servers similar traffic, with the same BI100_PROFILE_DETAIL_EVERY, or "
+            "record for longer."
         )
     elif (matched_share or 0) < 0.5:
         notes.append(
-            "Most of the new steps have no like-shaped base step, and a regression in those "
+            "Most of the new batches are unlike any of the base's, and a regression in those "
             "cannot be seen."
         )
-    busy_host = is_busier(after, before)
+    if not all(each.groups.have_sums for each in sums):
+        notes.append(WITHOUT_SUMS)
+    if before.is_busier_than(after):
+        notes.append("The base run's host was busy, which can hide a regression.")
+    busy_host = after.is_busier_than(before)
     # On a busy host every region takes longer, and none of them is the cause.
     slower = [] if busy_host else regressions(measured, threshold_percent)
-    if is_busier(before, after):
-        notes.append("The base run's host was busy, which can hide a regression.")
-    for side, part, own in zip((before, after), (base, new), failures, strict=True):
-        side["failures"] = [failure.as_json() for failure in own]
-        side["not_recorded"] = [
-            s.text for s in find_blind_spots(part.inputs.folders) if s.no_records
-        ]
     facts = _facts(base), _facts(new)
-    return {
-        "interval": interval,
-        "regressions": slower,
-        "busy_host": busy_host,
-        "slowed_alike": slowed_alike(slower),
-        "threshold_percent": threshold_percent,
-        "comparable": bool(measured),
-        "matched_share": matched_share,
-        "changes": measured,
-        "differences": differences(*facts) if all(facts) else None,
-        "base": before,
-        "new": after,
-        "notes": notes,
-    }
+    return Comparison(
+        interval,
+        slower,
+        busy_host,
+        slowed_alike(slower),
+        threshold_percent,
+        bool(measured),
+        matched_share,
+        measured,
+        differences(*facts) if all(facts) else None,
+        before,
+        after,
+        notes,
+    )
 
 
-def _launches_alone(part: Part) -> Inputs:
-    """A run is not judged by the launches that came before it."""
-    return replace(part.inputs, directories=[])
+def _check_apart(base: Part, new: Part) -> None:
+    """Two periods of one launch that lie in the same rollup would be compared with themselves."""
+    shared = set(map(id, base.rollups)) & set(map(id, new.rollups))
+    if not base.period.overlaps(new.period.first_us + 1, new.period.last_us - 1) and any(
+        id(rollup) in shared and rollup.series == layout.RECORDS for rollup in new.rollups
+    ):
+        raise InputError(
+            "Both periods lie in one rollup, and their raw records are gone. Give periods that are "
+            "further apart: rollups hold whole minutes, and after some hours whole hours."
+        )
 
 
 def _facts(part: Part) -> Facts:

@@ -14,17 +14,14 @@ from statistics import stdev
 
 import msgspec
 
-from vllm_probe.analysis.compare.statistics import t99
-from vllm_probe.analysis.history.like_shaped import Reference, Shapes
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.baseline import Baseline, Groups, Kind, percent_range, t99
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats.record import Metadata, Record
-from vllm_probe.formats.rollup import Rollup
-from vllm_probe.rollups.forwards import Forward, ForwardRoller
-from vllm_probe.wording import percent_change
+from vllm_probe.rollups.forwards import NOT_SERVING, Forward, forward_ms
+from vllm_probe.rollups.groups import count_forwards
 
 STRETCH_S, BEFORE_S = 3, 60
 _STRETCH_US = STRETCH_S * 10**6
@@ -38,7 +35,7 @@ _RECORD = msgspec.json.Decoder(Record)
 class Usual:
     """The forwards before a capture, and how far one more stretch of them could be expected."""
 
-    shapes: Shapes
+    groups: Groups
     noise: float
 
     @classmethod
@@ -48,11 +45,11 @@ class Usual:
         for forward in forwards:
             number = (until_us - forward[0].time_unix_us) // _STRETCH_US
             by_stretch.setdefault(number, []).append(forward)
-        stretches = list(map(_shapes, by_stretch.values()))
-        pooled, logs = Shapes.pooled(stretches), []
+        stretches = list(map(_groups, by_stretch.values()))
+        pooled, logs = Groups.pooled(stretches), []
         for own in stretches:
             pooled.add(own, -1)
-            change = Reference(pooled).whole_and_detail(own)[0]
+            change = Baseline(pooled).change(own)
             pooled.add(own)
             if change.new_forwards >= _MIN_FORWARDS:
                 logs.append(math.log(change.ratio))
@@ -62,18 +59,16 @@ class Usual:
 
     def judge(self, forwards: list[Forward]) -> Row | None:
         """The change of one stretch's forwards. None if too few of them are like the usual."""
-        change = Reference(self.shapes).whole_and_detail(_shapes(forwards))[0]
+        change = Baseline(self.groups).change(_groups(forwards))
         if min(change.base_forwards, change.new_forwards) < _MIN_FORWARDS:
             return None
-        log_ratio = math.log(change.ratio)
-        noise = min(max(change.margin, self.noise + change.unexplained), 20)
+        noise = max(change.margin, self.noise + change.doubt)
+        percent, low, high = percent_range(change.ratio, noise)
         return {
-            "verdict": "within_noise"
-            if abs(log_ratio) <= noise
-            else ("slower" if log_ratio > 0 else "faster"),
-            "change_percent": percent_change(change.ratio),
-            "low_percent": percent_change(math.exp(log_ratio - noise)),
-            "high_percent": percent_change(math.exp(log_ratio + noise)),
+            "verdict": "slower" if low > 0 else "faster" if high < 0 else "within_noise",
+            "change_percent": percent,
+            "low_percent": low,
+            "high_percent": high,
             "forwards_before": change.base_forwards,
             "forwards_after": change.new_forwards,
         }
@@ -116,14 +111,11 @@ def _recent_lines(files: list[Path], since_us: int) -> Iterator[bytes]:
             yield from block.splitlines()
 
 
-def _shapes(forwards: list[Forward]) -> Shapes:
-    by_worker: dict[tuple[str, int], list[Forward]] = {}
-    for forward in forwards:
-        by_worker.setdefault((forward[0].host, forward[0].pid), []).append(forward)
-    rollups: list[Rollup] = []
-    for own in by_worker.values():
-        # With `after` at 0, no forward is taken for the launch's first, cold one.
-        roller = ForwardRoller(rollups.append, after=0)
-        roller.add(own)
-        roller.flush()
-    return Totals(rollups).shapes
+def _groups(forwards: list[Forward]) -> Groups:
+    groups = Groups()
+    for facts, record in forwards:
+        has_batch = facts.decode_tokens or facts.prefill_tokens
+        if has_batch and facts.phase not in NOT_SERVING and (ms := forward_ms(record.regions)):
+            kind = Kind(facts.phase, facts.detail, facts.pp_rank)
+            count_forwards(groups.setdefault(kind, {}), facts, [ms])
+    return groups

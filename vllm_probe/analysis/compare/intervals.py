@@ -1,7 +1,44 @@
 """The interval between decoding steps, and what its change is made of."""
 
-from vllm_probe.analysis.compare.matching import SIDES
-from vllm_probe.analysis.read.database import Database, Row
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_probe.analysis.compare.changes import Sums
+from vllm_probe.analysis.compare.records import SIDES, read_steps
+from vllm_probe.analysis.history.baseline import Baseline, Groups, Kind
+from vllm_probe.analysis.read.database import Database
+from vllm_probe.formats.rollup import SCALE
+from vllm_probe.ledger.slow_rule import REPORT_THRESHOLD_S, slow_from_s
+from vllm_probe.rollups.groups import count_forwards, work_of
+
+
+@dataclass(frozen=True)
+class Interval:
+    count: int
+    p50_ms: float
+    p99_ms: float
+    mean_ms: float
+    # The part of the mean that is the wait before sampling.
+    sample_gap_ms: float | None
+
+
+@dataclass(frozen=True)
+class Intervals:
+    base: Interval
+    new: Interval
+    change_ms: float
+    # Parts that add up to it.
+    split_ms: dict[str, float | None]
+
+
+class _Steady(NamedTuple):
+    """A side's means, with each stall at its usual time."""
+
+    forward_ms: float
+    gap_ms: float
+    groups: Groups
 
 
 def _of_side(side: str, sample_gaps: bool) -> str:
@@ -48,62 +85,54 @@ def _sample_gaps_comparable(database: Database, notes: list[str]) -> bool:
     return True
 
 
-def intervals(database: Database, notes: list[str]) -> Row | None:
-    """None unless both recordings have decoding steps. The parts of `split_ms` add up to it.
-
-    A forward or a gap is a stall if it alone would make a usual forward a slow one. The wait
-    before sampling counts with the gap.
-    """
+def measure_intervals(database: Database, sums: list[Sums], notes: list[str]) -> Intervals | None:
+    """None unless both sides have decoding steps. The wait before sampling counts with the gap."""
     sample_gaps = _sample_gaps_comparable(database, notes)
     both = " UNION ALL ".join(_of_side(side, sample_gaps) for side in SIDES)
     database.run(f"""
         CREATE TABLE intervals AS
-        WITH timed AS (
-            SELECT side, phase, detail, cell, interval_ms, wait_ms, forward_ms,
-                interval_ms - forward_ms AS gap_ms
-            FROM ({both})
-            JOIN units USING (side, run, dp_rank, pp_rank, step, phase) WHERE forward_ms IS NOT NULL
-        ), usual AS (
-            SELECT side, phase, detail, cell, median(forward_ms) AS usual_ms FROM timed GROUP BY ALL
-        ), usual_gaps AS (SELECT side, median(gap_ms) AS usual_gap_ms FROM timed GROUP BY side)
-        SELECT side, phase, detail, cell, interval_ms, wait_ms,
-            if(forward_ms >= slow_from_ms(usual_ms), usual_ms, forward_ms) AS steady_ms,
-            if(usual_ms + gap_ms - usual_gap_ms >= slow_from_ms(usual_ms), usual_gap_ms, gap_ms)
-                AS steady_gap_ms
-        FROM timed JOIN usual USING (side, phase, detail, cell) JOIN usual_gaps USING (side)""")
-    sides = database.rows("""
-        SELECT count(*) AS count, median(interval_ms) AS p50_ms,
+        SELECT *, interval_ms - forward_ms AS gap_ms FROM ({both})
+        JOIN compared_steps USING (side, run, dp_rank, pp_rank, step, phase)
+        WHERE forward_ms > 0""")
+    sides = database.read(
+        Interval,
+        """SELECT count(*) AS count, median(interval_ms) AS p50_ms,
             quantile_cont(interval_ms, 0.99) AS p99_ms, avg(interval_ms) AS mean_ms,
-            avg(wait_ms) AS sample_gap_ms,
-            avg(steady_ms) AS steady, avg(steady_gap_ms) AS gaps, mean_ms - steady - gaps AS stalls
-        FROM intervals GROUP BY side ORDER BY side""")
+            avg(wait_ms) AS sample_gap_ms
+        FROM intervals GROUP BY side ORDER BY side""",
+    )
     if len(sides) < len(SIDES):
         return None
-    base, new = sides
-    steady, gaps, stalls = (new[key] - base[key] for key in ("steady", "gaps", "stalls"))
-    # What the new traffic would have taken at the base's speed, as a share of what it did take.
-    at_base_speed = database.row("""
-        WITH cells AS (
-            SELECT count(*) FILTER (side = 'new') AS steps,
-                avg(steady_ms) FILTER (side = 'base') AS base_ms,
-                avg(steady_ms) FILTER (side = 'new') AS new_ms
-            FROM intervals GROUP BY phase, detail, cell HAVING count(DISTINCT side) = 2
-        )
-        SELECT 1000 * sum(steps * base_ms) / nullif(sum(steps * new_ms), 0) AS per_mille FROM cells
-    """)["per_mille"]
-    same_shape = None if at_base_speed is None else new["steady"] * (1 - at_base_speed / 1000)
+    base, new = (_steady(database, s, own.baseline) for s, own in zip(SIDES, sums, strict=True))
+    change_ms = sides[1].mean_ms - sides[0].mean_ms
+    forwards_ms, gaps_ms = new.forward_ms - base.forward_ms, new.gap_ms - base.gap_ms
+    # What the new traffic took, beyond what it would have at the base's speed.
+    speed = Baseline(base.groups).change(new.groups)
+    slower_ms = new.forward_ms * (1 - 1 / speed.ratio) if speed else None
     split = {
-        "same_shape": same_shape,
-        "batch_mix": None if same_shape is None else steady - same_shape,
-        # With no shape in common the two cannot be told apart.
-        "same_shape_or_mix": steady if same_shape is None else None,
-        "gaps": gaps,
-        "stalls": stalls,
+        "same_shape": slower_ms,
+        "batch_mix": None if slower_ms is None else forwards_ms - slower_ms,
+        # With no batches in common the two cannot be told apart.
+        "same_shape_or_mix": forwards_ms if slower_ms is None else None,
+        "gaps": gaps_ms,
+        "stalls": change_ms - forwards_ms - gaps_ms,
     }
-    shown = ("count", "p50_ms", "p99_ms", "mean_ms", "sample_gap_ms")
-    return {
-        "base": {key: base[key] for key in shown},
-        "new": {key: new[key] for key in shown},
-        "change_ms": round(new["mean_ms"] - base["mean_ms"], 4) + 0.0,
-        "split_ms": {key: None if ms is None else round(ms, 4) + 0.0 for key, ms in split.items()},
-    }
+    rounded = {key: None if ms is None else round(ms, 4) + 0.0 for key, ms in split.items()}
+    return Intervals(sides[0], sides[1], round(change_ms, 4) + 0.0, rounded)
+
+
+def _steady(database: Database, side: str, own: Baseline) -> _Steady:
+    """A forward or a gap is a stall if it alone would make a usual forward a slow one."""
+    usual_gap_ms = database.value(f"SELECT median(gap_ms) FROM intervals WHERE side = '{side}'")
+    groups, gaps_ms, totals_ms = Groups(), 0.0, defaultdict[tuple[Kind, int], float](float)
+    for kind, facts, (ms, gap_ms) in read_steps(database, "intervals", side, "forward_ms, gap_ms"):
+        usual_ms = own.model(kind).at_most(work_of(facts)) or ms
+        slow_ms = 1000 * slow_from_s(usual_ms / 1000, REPORT_THRESHOLD_S)
+        ms = ms if ms < slow_ms else usual_ms
+        gaps_ms += gap_ms if usual_ms + gap_ms - usual_gap_ms < slow_ms else usual_gap_ms
+        totals_ms[kind, count_forwards(groups.setdefault(kind, {}), facts, [ms])] += ms
+    for (kind, key), ms in totals_ms.items():
+        # The parts must add up, which means of logarithms do not.
+        group = groups[kind][key]
+        group.log_ms = SCALE * group.count * math.log(ms / group.count)
+    return _Steady(sum(totals_ms.values()) / groups.forwards, gaps_ms / groups.forwards, groups)

@@ -1,11 +1,11 @@
 """The replicas that died or went silent. Such a one may have left no record at all."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_probe.analysis.fleet.replicas import place_of
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.failures import (
     Failure,
     LoggedFailures,
@@ -27,8 +27,17 @@ _OUTCOMES = {
 }
 
 
-def fleet_failures(history: History, period: Period) -> list[Row]:
-    """Each has the `name` of its place and an `outcome`. The worst come first."""
+@dataclass(frozen=True)
+class FailedReplica:
+    # That of its place.
+    name: str
+    outcome: str
+    text: str
+    advice: str
+
+
+def fleet_failures(history: History, period: Period) -> list[FailedReplica]:
+    """The worst come first."""
     inputs, found = history.inputs, list[tuple[str, str, Failure]]()
     latest_us = last_beat_us(inputs.folders) or 0
     for server in history.servers:
@@ -51,13 +60,13 @@ def fleet_failures(history: History, period: Period) -> list[Row]:
             logged.add(block)
         found += [(path.name, "failed", failure) for failure in logged.failures]
     return [
-        {"name": name, "outcome": outcome, "text": failure.text, "advice": failure.advice}
+        FailedReplica(name, outcome, failure.text, failure.advice)
         for name, outcome, failure in sorted(found, key=lambda each: [*_OUTCOMES].index(each[1]))
     ]
 
 
-def describe_failures(failures: list[Row]) -> Iterator[str]:
+def describe_failures(failures: list[FailedReplica]) -> Iterator[str]:
     for outcome, words in _OUTCOMES.items():
-        if names := list(dict.fromkeys(f["name"] for f in failures if f["outcome"] == outcome)):
+        if names := list(dict.fromkeys(f.name for f in failures if f.outcome == outcome)):
             more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
             yield f"{', '.join(names[:_MAX_NAMED])}{more} {words}."

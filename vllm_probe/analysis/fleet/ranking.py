@@ -1,11 +1,11 @@
-"""Sets each replica of a group against its peers, on like-shaped work."""
+"""Sets each replica of a group against its peers, on batches of the same size."""
 
 import math
 from dataclasses import dataclass
 from statistics import median
 
 from vllm_probe.analysis.fleet.replicas import Replica
-from vllm_probe.analysis.history.like_shaped import Change, Reference, Shapes
+from vllm_probe.analysis.history.baseline import Baseline, Change, Groups
 
 # With two, either may be the odd one.
 MIN_REPLICAS = 3
@@ -24,6 +24,7 @@ class Standing:
     replica: Replica
     # Against its usual peers together. Empty where too little of its work is like theirs.
     whole: Change
+    # Only for one that is not usual.
     detail: Change
     is_usual: bool = True
     is_outlier: bool = False
@@ -35,45 +36,50 @@ class Standing:
 
 def rank(replicas: list[Replica]) -> list[Standing]:
     """The slowest first. A first pass finds the odd ones, so that they are no part of the peers."""
-    standings = _against(replicas, replicas)
+    standings = _against(replicas, [])
+    if sum(bool(each.whole) for each in standings) < MIN_REPLICAS:
+        return standings
+    odd, slowest = _odd(standings), standings[0]
+    if not odd and slowest.whole.ratio >= 1 + OUTLIER_FROM:
+        # It makes the few peers that have its batches look fast, and their spread can hide it.
+        odd = [r for r in _odd(_against(replicas, [slowest.replica])) if r is slowest.replica]
+    standings = _against(replicas, odd) if odd else standings
+    for each in standings:
+        each.is_outlier = bool(
+            each.whole
+            and not each.is_usual
+            and each.whole.ratio >= 1 + OUTLIER_FROM
+            and each.log_ratio - each.whole.margin >= OUTLIER_FROM / 2
+        )
+    return standings
+
+
+def _odd(standings: list[Standing]) -> list[Replica]:
+    """Those that are far from the median, unless half of them are."""
     judged = [each for each in standings if each.whole]
-    if len(judged) >= MIN_REPLICAS:
-        middle, limit = _spread([each.log_ratio for each in judged])
-        odd = [each.replica for each in judged if abs(each.log_ratio - middle) > limit]
-        if 0 < len(odd) < len(judged) / 2:
-            standings = _against(replicas, [r for r in replicas if not any(r is o for o in odd)])
-        for each in standings:
-            each.is_outlier = bool(
-                each.whole
-                and not each.is_usual
-                and each.whole.ratio >= 1 + OUTLIER_FROM
-                and each.log_ratio - each.whole.margin >= OUTLIER_FROM / 2
-            )
-    return sorted(standings, key=lambda s: (-s.log_ratio if s.whole else math.inf, s.replica.name))
+    if len(judged) < MIN_REPLICAS:
+        return []
+    middle = median(each.log_ratio for each in judged)
+    deviation = 1.4826 * median(abs(each.log_ratio - middle) for each in judged)
+    limit = min(max(math.log1p(OUTLIER_FROM), _DEVIATIONS * deviation), math.log(_ALWAYS_ODD_FROM))
+    odd = [each.replica for each in judged if abs(each.log_ratio - middle) > limit]
+    return odd if len(odd) < len(judged) / 2 else []
 
 
-def _spread(log_ratios: list[float]) -> tuple[float, float]:
-    """Their median, and the distance from it beyond which one is odd."""
-    middle = median(log_ratios)
-    deviation = 1.4826 * median(abs(value - middle) for value in log_ratios)
-    limit = max(math.log1p(OUTLIER_FROM), _DEVIATIONS * deviation)
-    return middle, min(limit, math.log(_ALWAYS_ODD_FROM))
-
-
-def _against(replicas: list[Replica], usual: list[Replica]) -> list[Standing]:
+def _against(replicas: list[Replica], odd: list[Replica]) -> list[Standing]:
     """Each is taken out of the peers for its own comparison, which keeps the work linear."""
-    peers, usual_ids, standings = (
-        Shapes.pooled(r.totals.shapes for r in usual),
-        set(map(id, usual)),
-        [],
-    )
+    peers, standings = Groups.pooled(r.totals.groups for r in replicas if r not in odd), []
     for replica in replicas:
-        own, is_usual = replica.totals.shapes, id(replica) in usual_ids
+        own, is_usual = replica.totals.groups, replica not in odd
         peers.add(own, -is_usual)
-        whole, detail = Reference(peers).whole_and_detail(own)
+        baseline = Baseline(peers)
+        whole, detail = (
+            baseline.change(own),
+            Change() if is_usual else baseline.change_by_region(own),
+        )
         peers.add(own, is_usual)
         matched = min(whole.base_forwards, whole.new_forwards)
         if matched < _MIN_FORWARDS or whole.new_forwards < _MIN_MATCHED_SHARE * own.forwards:
             whole = detail = Change()
         standings.append(Standing(replica, whole, detail, is_usual))
-    return standings
+    return sorted(standings, key=lambda s: (-s.log_ratio if s.whole else math.inf, s.replica.name))

@@ -26,7 +26,7 @@ _HOUR_US = HOUR_S * 10**6
 _MODEL = re.compile(rb"engine \(v?[\w.+]+\) with config: model=(?:'|\\u0027)([^'\\]{1,300})")
 
 
-@dataclass
+@dataclass(eq=False)
 class Replica:
     name: str
     run: str

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from vllm_probe.analysis.history.like_shaped import Change, Reference, Shapes
+from vllm_probe.analysis.history.baseline import Baseline, Change, Groups
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats import layout
@@ -43,7 +43,7 @@ class Captured:
     captures: list[Period]
     rollups: list[Rollup]
 
-    def began_at(self, slow: Shapes, slowdown: Change) -> tuple[Period, Change] | None:
+    def began_at(self, slow: Groups, slowdown: Change) -> tuple[Period, Change] | None:
         """The capture at which `slow` work became so, and the step there; or None.
 
         People take a capture because a server is slow. So being near the slowdown is not enough:
@@ -68,20 +68,20 @@ class Captured:
 
 
 def _step_at(
-    capture: Period, periods: list[tuple[Period, Totals]], slow: Shapes, least: float
+    capture: Period, periods: list[tuple[Period, Totals]], slow: Groups, least: float
 ) -> Change | None:
     """The change across a capture, if its logarithm is `least` or more and it lasted to `slow`."""
     before = [totals for period, totals in reversed(periods) if period.last_us < capture.first_us]
     after = [totals for period, totals in periods if period.first_us > capture.last_us]
     for more in (0, _MORE_PERIODS):
-        reference = Reference(_nearest(before, more))
-        step, lasting = (reference.whole_and_detail(s)[0] for s in (_nearest(after, more), slow))
+        baseline = Baseline(_nearest(before, more))
+        step, lasting = map(baseline.change, (_nearest(after, more), slow))
         if not all(c and math.log(c.ratio) > max(least, c.margin) for c in (step, lasting)):
             return None
     for period, totals in periods:
         period_s = totals.rollups[0].period_s
         if period_s > MINUTE_S and period.overlaps(*capture):
-            own = reference.whole_and_detail(totals.shapes)[0]
+            own = baseline.change(totals.groups)
             if period_s > HOUR_S or not own:
                 return None
             later = (period.last_us - capture.first_us) / max(1, period.last_us - period.first_us)
@@ -90,8 +90,8 @@ def _step_at(
     return step
 
 
-def _nearest(periods: list[Totals], more: int) -> Shapes:
+def _nearest(periods: list[Totals], more: int) -> Groups:
     """The first of these periods that have enough forwards together, and some `more`."""
-    forwards = accumulate(totals.shapes.forwards for totals in periods)
+    forwards = accumulate(totals.groups.forwards for totals in periods)
     enough = next((n for n, count in enumerate(forwards, 1) if count >= _MIN_FORWARDS), 0)
-    return Shapes.pooled(totals.shapes for totals in periods[: enough and enough + more])
+    return Groups.pooled(totals.groups for totals in periods[: enough and enough + more])

@@ -1,4 +1,4 @@
-"""Why like-shaped work is slower on one replica than on its peers, or now than before."""
+"""Why the same batches take longer on one replica than on its peers, or now than before."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import median
 
 from vllm_probe.analysis import advice
+from vllm_probe.analysis.history.baseline import Change, RegionChange
 from vllm_probe.analysis.history.captures import Captured
-from vllm_probe.analysis.history.like_shaped import Change
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary import gpus, ranks
@@ -33,24 +33,17 @@ class Cause:
     region: str | None = None
 
 
-def changed_region(detail: Change) -> tuple[str, float, float] | None:
-    """The region with most of the change, if one stands out; and its time on each side."""
-    regions = detail.regions_ms()
-    if not regions or detail.new_forwards < _MIN_DETAIL_FORWARDS:
+def changed_region(detail: Change) -> tuple[str, RegionChange] | None:
+    """The region with most of the change, if one stands out."""
+    if not detail.regions or detail.new_forwards < _MIN_DETAIL_FORWARDS:
         return None
-    added_ms = {region: new - base for region, (base, new) in regions.items()}
-    region = max(added_ms, key=lambda name: abs(added_ms[name]))
-    base_ms, new_ms = regions[region]
-    if abs(added_ms[region]) < _EXPLAINED_SHARE * sum(map(abs, added_ms.values())):
+    (name, own), *rest = sorted(detail.regions.items(), key=lambda each: -abs(each[1].added_ms))
+    others = [other for _, other in rest]
+    if abs(own.added_ms) < _EXPLAINED_SHARE * sum(abs(each.added_ms) for each in (own, *others)):
         return None
     # When everything slows alike, the largest region has most of that and is no cause.
-    rest = [
-        sum(side)
-        for side in zip(*(ms for name, ms in regions.items() if name != region), strict=True)
-    ]
-    if rest and abs(new_ms / base_ms - 1) < 2 * abs(rest[1] / rest[0] - 1):
-        return None
-    return region, base_ms, new_ms
+    added_ms, base_ms = sum(each.added_ms for each in others), sum(each.base_ms for each in others)
+    return None if others and abs(own.ratio - 1) < 2 * abs(added_ms / base_ms) else (name, own)
 
 
 def find_causes(
@@ -64,8 +57,8 @@ def find_causes(
     """The most basic first: a busy host or a slow GPU also shows in regions."""
     found = [_busy_host(slow, usual, whole), _slow_gpu(slow, usual), _late_rank(slow, usual, whole)]
     found.append(_capture(slow, whole, captured))
-    if not any(found) and (region := changed_region(detail)) and region[2] > region[1]:
-        name, base_ms, new_ms = region
+    if not any(found) and (region := changed_region(detail)) and region[1].ratio > 1:
+        name, (base_ms, new_ms, _) = region
         text = (
             f"The time is in {region_name(name)}: {milliseconds(new_ms)} ms a forward against "
             f"{milliseconds(base_ms)}, {new_ms / base_ms - 1:.1%} more."
@@ -136,7 +129,7 @@ def _median_ms(phase: Phase, region: str) -> float:
 
 
 def _capture(slow: Totals, whole: Change, captured: Captured) -> Cause | None:
-    if not (found := captured.began_at(slow.shapes, whole)):
+    if not (found := captured.began_at(slow.groups, whole)):
         return None
     capture, step = found
     text = (

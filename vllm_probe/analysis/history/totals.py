@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-import msgspec
-
-from vllm_probe.analysis.history.like_shaped import Kind, Shapes
+from vllm_probe.analysis.history.baseline import Groups
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.history import extent
 from vllm_probe.analysis.read.losses import Lost, kept_seconds
@@ -20,7 +18,6 @@ from vllm_probe.formats.rollup import (
     Gpus,
     HostTimes,
     Rollup,
-    Shape,
     Source,
     Steps,
 )
@@ -29,17 +26,6 @@ from vllm_probe.rollups.merging import merge, total
 
 # A host sample's own length is in its rollup's end, so a smaller change cannot be told.
 _CLOCK_SET_S, _CLOCK_SET_SHARE = 30, 0.02
-
-
-class _PhaseShapes(msgspec.Struct, gc=False):
-    shapes: dict[int, Shape] = {}
-    detail_shapes: dict[int, Shape] = {}
-
-
-class _ShapesAlone(msgspec.Struct, gc=False):
-    """The part of `Forwards` that is decoded for a comparison."""
-
-    phases: dict[str, _PhaseShapes] = {}
 
 
 def quantiles(sketch: Sketch) -> Row:
@@ -99,14 +85,8 @@ class Totals:
         return list(firsts.values())
 
     @cached_property
-    def shapes(self) -> Shapes:
-        shapes = Shapes()
-        for rollup in self.rollups:
-            if rollup.series == layout.RECORDS and not rollup.source.tp_rank:
-                for name, phase in rollup.read(_ShapesAlone).phases.items():
-                    for detail, own in ((False, phase.shapes), (True, phase.detail_shapes)):
-                        shapes.add_kind(Kind(name, detail, rollup.source.pp_rank), own)
-        return shapes
+    def groups(self) -> Groups:
+        return Groups.of_rollups(self.rollups)
 
     @cached_property
     def steps(self) -> Steps:

@@ -1,111 +1,111 @@
 """A comparison in the terminal."""
 
-import msgspec
-
+from vllm_probe.analysis.compare import Comparison
+from vllm_probe.analysis.compare.changes import Measured
+from vllm_probe.analysis.compare.intervals import Intervals
+from vllm_probe.analysis.compare.sides import Side
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary.region_names import region_name
-from vllm_probe.analysis.summary.scope import Scope, describe
+from vllm_probe.analysis.summary.scope import describe
 from vllm_probe.formats.record import is_per_layer
 from vllm_probe.wording import LATENCY_NAMES, milliseconds, setting_value
 
 _MOST_LISTED = 3
 _PARTS = {
-    "same_shape": "same-shape time",
+    "same_shape": "speed on batches of the same size",
     "batch_mix": "batch mix",
-    "same_shape_or_mix": "same-shape time or batch mix",
+    "same_shape_or_mix": "speed or batch mix",
     "gaps": "gaps between steps",
     "stalls": "stalls",
 }
 
 
-def show(result: Row) -> None:
+def show(result: Comparison) -> None:
     _show_failures_and_losses(result)
-    _show_latency(result["base"], result["new"])
-    if not result["new"]["rollups"]:
-        _show_interval(result["interval"])
+    _show_latency(result.base, result.new)
+    if not result.new.scope.rollups:
+        _show_interval(result.interval)
         terminal.say()
-    if result["busy_host"]:
+    if result.busy_host:
         terminal.paragraph(
             "Everything slowed because the new run's host was busy: its worker waited for a CPU "
-            f"for {result['new']['cpu_wait_share']:.0%} of the time. So no layer is blamed.",
+            f"for {result.new.cpu_wait_share:.0%} of the time. So no layer is blamed.",
             "bold red",
         )
-    if result["slowed_alike"]:
+    if result.slowed_alike:
         terminal.paragraph(
             "Several regions slowed by about as much. Look for a common cause, such as a slower "
             "host or a lower GPU clock, before any one of them.",
             "bold",
         )
-    threshold = f"{result['threshold_percent']:g}%"
-    for row in result["regressions"]:
-        what = "the whole forward" if row["region"] == "forward" else region_name(row["region"])
+    threshold = f"{result.threshold_percent:g}%"
+    for row in result.regressions:
+        what = "the whole forward" if row.region == "forward" else region_name(row.region)
         terminal.paragraph(
-            f"Regression: {what} in {row['phase']}, {row['change_percent']:.1f}% slower at the "
-            f"{row['statistic']} ({milliseconds(row['base_ms'])} to "
-            f"{milliseconds(row['new_ms'])} ms; 99% interval {_confidence(row)}).",
+            f"Regression: {what} in {row.phase}, {row.change_percent:.1f}% slower at the "
+            f"{row.statistic} ({milliseconds(row.base_ms)} to "
+            f"{milliseconds(row.new_ms)} ms; 99% interval {_confidence(row)}).",
             "bold red",
         )
-    if result["comparable"]:
-        if not (result["regressions"] or result["busy_host"]):
-            terminal.line(f"No regression above {threshold} between like-shaped forwards.", "bold")
+    if result.comparable:
+        if not (result.regressions or result.busy_host):
+            terminal.line(f"No regression above {threshold} on batches of the same size.", "bold")
         terminal.line(
-            f"{result['matched_share']:.0%} of the new steps have a like-shaped base step."
+            f"{result.matched_share:.0%} of the new steps could be compared with the base's."
         )
         terminal.table(
-            "Same-shape time",
+            "Time of batches of the same size",
             ("phase", "forwards", "region", "of", "base ms", "new ms", "change", "99% interval"),
             [
                 (
-                    row["phase"],
-                    "detail" if row["detail"] else "plain",
-                    row["region"],
-                    row["statistic"],
-                    milliseconds(row["base_ms"]),
-                    milliseconds(row["new_ms"]),
-                    f"{row['change_percent']:+.1f}%",
+                    row.phase,
+                    "detail" if row.detail else "plain",
+                    row.region,
+                    row.statistic,
+                    milliseconds(row.base_ms),
+                    milliseconds(row.new_ms),
+                    f"{row.change_percent:+.1f}%",
                     _confidence(row),
                 )
-                for row in result["changes"]
-                if row in result["regressions"]
-                or (row["region"], row["statistic"]) == ("forward", "p99")
-                or (row["statistic"] == "mean" and not is_per_layer(row["region"]))
+                for row in result.changes
+                if row in result.regressions
+                or (row.region, row.statistic) == ("forward", "p99")
+                or (row.statistic == "mean" and not is_per_layer(row.region))
             ],
         )
-    _show_differences(result["differences"])
+    _show_differences(result.differences)
     terminal.say()
-    for side in ("base", "new"):
-        for text in [*describe(msgspec.convert(result[side], Scope)).lines, *result[side]["notes"]]:
-            terminal.line(f"{side.title()}: {text}")
-    for note in result["notes"]:
+    for name, side in (("Base", result.base), ("New", result.new)):
+        for text in [*describe(side.scope).lines, *side.scope.notes]:
+            terminal.line(f"{name}: {text}")
+    for note in result.notes:
         terminal.line(note)
 
 
-def _show_failures_and_losses(result: Row) -> None:
+def _show_failures_and_losses(result: Comparison) -> None:
+    sides = {"New": result.new, "Base": result.base}.items()
     lines = [
-        (f"{side.title()} run: {text}", style)
-        for key, style in (("failures", "bold red"), ("lost", "bold"))
-        for side in ("new", "base")
-        for text in [each["text"] for each in result[side][key][:_MOST_LISTED]]
+        (f"{name} run: {failure.text}", "bold red")
+        for name, side in sides
+        for failure in side.failures[:_MOST_LISTED]
     ]
-    lines += [
-        (f"{side.title()} run: {text}", "bold")
-        for side in ("new", "base")
-        for text in result[side]["not_recorded"]
-    ]
+    for name, side in sides:
+        lost = [str(each["text"]) for each in side.scope.lost[:_MOST_LISTED]]
+        lines += [(f"{name} run: {text}", "bold") for text in lost + side.not_recorded]
     for text, style in lines:
         terminal.paragraph(text, style)
     if lines:
         terminal.say()
 
 
-def _show_latency(base: Row, new: Row) -> None:
+def _show_latency(base: Side, new: Side) -> None:
     lines = []
     for key, name in LATENCY_NAMES.items():
-        if base[key] and new[key]:
-            estimate = " (estimate)" * (base[key]["estimated"] or new[key]["estimated"])
+        if (before := base.latency[key]) and (after := new.latency[key]):
+            estimate = " (estimate)" * (before["estimated"] or after["estimated"])
             lines += [
-                f"  {name}, {q}  {_change(base[key][f'{q}_ms'], new[key][f'{q}_ms'])}{estimate}"
+                f"  {name}, {q}  {_change(before[f'{q}_ms'], after[f'{q}_ms'])}{estimate}"
                 for q in ("p50", "p99", "max")
             ]
     if lines:
@@ -113,12 +113,12 @@ def _show_latency(base: Row, new: Row) -> None:
         for text in [*lines, ""]:
             terminal.line(text)
     for name, side in (("base", base), ("new", new)):
-        if side["findings"]:
+        if side.findings:
             terminal.line(f"What held tokens up in the {name} run", "bold")
-            for finding in side["findings"]:
-                terminal.paragraph(finding["text"], prefix="- ")
-                if side is new:
-                    terminal.paragraph(finding["advice"], prefix="  ")
+            for finding in side.findings:
+                terminal.paragraph(finding.text, prefix="- ")
+                if side is new and finding.advice:
+                    terminal.paragraph(finding.advice, prefix="  ")
             terminal.say()
 
 
@@ -127,11 +127,11 @@ def _change(before: float, after: float) -> str:
     return f"{milliseconds(before)} -> {milliseconds(after)} ms{change}"
 
 
-def _confidence(row: Row) -> str:
-    return f"{row['low_percent']:+.1f}% to {row['high_percent']:+.1f}%"
+def _confidence(row: Measured) -> str:
+    return f"{row.low_percent:+.1f}% to {row.high_percent:+.1f}%"
 
 
-def _show_interval(interval: Row | None) -> None:
+def _show_interval(interval: Intervals | None) -> None:
     if interval is None:
         terminal.line(
             "The interval between decoding steps is unknown: an input shows no such step."
@@ -139,13 +139,13 @@ def _show_interval(interval: Row | None) -> None:
         return
     terminal.line("Interval between decoding steps", "bold")
     for name in ("p50", "p99", "mean"):
-        before, after = (interval[side][f"{name}_ms"] for side in ("base", "new"))
+        before, after = (getattr(side, f"{name}_ms") for side in (interval.base, interval.new))
         terminal.line(f"  {name:<4}  {_change(before, after)}")
-    terminal.line(f"The mean's change of {interval['change_ms']:+.2f} ms is made of", "bold")
-    for key, ms in interval["split_ms"].items():
+    terminal.line(f"The mean's change of {interval.change_ms:+.2f} ms is made of", "bold")
+    for key, ms in interval.split_ms.items():
         if ms is not None:
             terminal.line(f"  {ms:+8.2f} ms  {_PARTS[key]}")
-    before, after = (interval[side]["sample_gap_ms"] or 0 for side in ("base", "new"))
+    before, after = (side.sample_gap_ms or 0 for side in (interval.base, interval.new))
     if round(after - before, 2):
         terminal.line(
             "Gaps and stalls include the wait between the model and sampling: "

@@ -1,4 +1,4 @@
-"""The plot of like-shaped time over hours and days."""
+"""The plot of the time of the same batches over hours and days."""
 
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render.html.charts import axis, chart
@@ -31,5 +31,5 @@ def plot(trend: Row | None) -> str:
         | {"line": {"color": "red", "dash": "dot", "width": 1}}
         for change in trend["changes"]
     ]
-    y = axis("like-shaped time") | {"ticksuffix": "%"}
+    y = axis("time of the same batches") | {"ticksuffix": "%"}
     return chart("trend-plot", [dots], {"type": "date"}, y, 240, shapes=marks)

@@ -1,0 +1,89 @@
+"""Each side of a comparison by itself: what users felt, what caused it, and what is missing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from vllm_probe.analysis.advice import DELAY_SHARES
+from vllm_probe.analysis.history import sections
+from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.read.blind_spots import find_blind_spots
+from vllm_probe.analysis.read.database import Row
+from vllm_probe.analysis.read.engine import make_host_samples
+from vllm_probe.analysis.read.failures import Failure, find_failures
+from vllm_probe.analysis.read.history import Part
+from vllm_probe.analysis.read.recording import Recording
+from vllm_probe.analysis.summary import delays, urgency
+from vllm_probe.analysis.summary.latency import measure_latency
+from vllm_probe.analysis.summary.scope import Scope, measure_scope
+from vllm_probe.causes.finding import Finding
+
+# The new host is busy if its workers waited for a CPU for this much more of their time.
+_BUSIER_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Side:
+    scope: Scope
+    # As `summary --json` has it.
+    latency: Row
+    # None if the input does not have the waits.
+    cpu_wait_share: float | None
+    findings: Sequence[Finding]
+    failures: list[Failure]
+    not_recorded: list[str]
+
+    @classmethod
+    def of_records(cls, part: Part, recording: Recording) -> "Side":
+        findings = sorted(delays.section(recording).findings, key=urgency)
+        return cls(
+            measure_scope(recording),
+            measure_latency(recording),
+            _cpu_wait_share(recording),
+            findings,
+            [failure for failure in recording.failures if not failure.restarted],
+            _not_recorded(part),
+        )
+
+    @classmethod
+    def of_rollups(cls, part: Part) -> "Side":
+        totals = Totals(part.rollups, losses=part.losses)
+        launch = part.launches[-1].launch if part.launches else None
+        return cls(
+            sections.measure_scope(totals, part, part.notes),
+            totals.latency(),
+            totals.cpu_wait_share,
+            sections.delays(totals, launch.flags if launch else {}).findings,
+            # A run is not judged by the launches that came before it.
+            find_failures(replace(part.inputs, directories=[]), part.period),
+            _not_recorded(part),
+        )
+
+    def is_busier_than(self, other: "Side") -> bool:
+        least = max(DELAY_SHARES["host_contention"], (other.cpu_wait_share or 0) + _BUSIER_SHARE)
+        return (self.cpu_wait_share or 0) >= least
+
+    def as_json(self) -> Row:
+        own: Row = msgspec.to_builtins(self)
+        return {**own.pop("scope"), **own.pop("latency"), **own}
+
+
+def _not_recorded(part: Part) -> list[str]:
+    return [spot.text for spot in find_blind_spots(part.inputs.folders) if spot.no_records]
+
+
+def _cpu_wait_share(recording: Recording) -> float | None:
+    """Of each engine's worker that lost most, as rollups give it."""
+    make_host_samples(recording)
+    share: float | None = recording.database.value("""
+        WITH workers AS (
+            SELECT run, dp_rank, sum(period_us) AS measured_us,
+                sum(greatest(cpu_wait_us, least(coalesce(throttled_us, 0),
+                    period_us - suspended_us - coalesce(cpu_us, 0)))) AS lost_us
+            FROM host_samples WHERE role = 'worker' AND cpu_wait_us IS NOT NULL
+            GROUP BY run, dp_rank, host, pid
+            QUALIFY row_number() OVER (PARTITION BY run, dp_rank ORDER BY lost_us DESC) = 1
+        )
+        SELECT sum(lost_us) / nullif(sum(measured_us), 0) FROM workers""")
+    return share and min(1, share)
