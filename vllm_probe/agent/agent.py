@@ -182,8 +182,8 @@ class Agent:
         )
         self.thread.add_first_task(self.features.capture, self.recorder.captures.run)
         # Not under `records`: with that off it must still empty the ring, or it would read as hung.
-        self.thread.add_first_task(self.features.exporter, self.exporter.run)
-        self.thread.set_quick_task(self.features.slow_forward, self.exporter.watch_forward)
+        watch = self.features.slow_forward, self.exporter.watch_forward
+        self.thread.set_pace(self.features.exporter, self.exporter.run, watch)
         self.peers.own.segment.stamp(Stamp.BECAME_WORKER)
         return self.recorder
 

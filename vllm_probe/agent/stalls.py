@@ -56,8 +56,10 @@ class Stalls:
         """A task of the agent's. With no pass to read it sleeps, and the next pass wakes it."""
         now_s = time.monotonic()
         if self._next_read_s is not None and now_s >= self._next_read_s:
+            # After one pass the next is likely, and need not wake this thread.
+            had_passes = self.gc.count != self._passes_read
+            self._next_read_s = now_s + _READ_PASSES_EVERY_S if had_passes else None
             self.read_passes()
-            self._next_read_s = None
         if self._next_read_s is None:
             self.gc.after_next_pass(self._peers.inbox.wake_builtin)
             if self.gc.count == self._passes_read:

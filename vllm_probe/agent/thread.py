@@ -31,6 +31,7 @@ class AgentThread:
         self._inbox = inbox
         self._jobs = JobQueue(_MAX_QUEUED)
         self._tasks: list[tuple[Feature, Task]] = []
+        self._pacing: Task | None = None
         self._quick_task: tuple[Feature, Task] | None = None
         self._poll = select.poll()
         self._handlers: dict[int, tuple[Feature, Callable[[], object]]] = {}
@@ -48,9 +49,14 @@ class AgentThread:
     def add_first_task(self, feature: Feature, task: Task) -> None:
         self._tasks = [(feature, task), *self._tasks]
 
-    def set_quick_task(self, feature: Feature, task: Task) -> None:
-        """A task that is due far more often than the others. Its wake-ups do not run them."""
-        self._quick_task = feature, task
+    def set_pace(self, feature: Feature, task: Task, quick_task: tuple[Feature, Task]) -> None:
+        """Add a first task that, while it asks for wake-ups, makes the others wait for those.
+
+        Each wake-up starts on cold caches and takes the GIL from the serving thread, so they are
+        shared. `quick_task` cannot wait, and has wake-ups that run nothing else.
+        """
+        self._pacing, self._quick_task = task, quick_task
+        self.add_first_task(feature, task)
 
     def stop(self) -> None:
         self._stopped = True
@@ -127,7 +133,7 @@ class AgentThread:
         return ready
 
     def _run_tasks(self) -> float | None:
-        delays_s = []
+        delays_s: dict[Task | None, float] = {}
         for feature, task in self._tasks:
             try:
                 delay_s = task() if feature.on else None
@@ -135,5 +141,5 @@ class AgentThread:
                 feature.fail(error)
                 delay_s = _RETRY_S
             if delay_s is not None:
-                delays_s.append(max(0.0, delay_s))
-        return min(delays_s, default=None)
+                delays_s[task] = max(0.0, delay_s)
+        return delays_s.get(self._pacing, min(delays_s.values(), default=None))
