@@ -15,7 +15,7 @@ from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 _MAX_REGIONS = 2000
 _MAX_LAYERS_SHOWN = 8
 _UNATTRIBUTED_SHARE = 0.5
-_CONTAINERS = ("model.forward", "step.execute")
+CONTAINERS = ("model.forward", "step.execute")
 
 
 class RegionTime(Struct):
@@ -128,7 +128,7 @@ def _findings(rows: list[RegionTime], seen: Seen) -> list[Finding]:
     largest = [
         f"{region_name(row.region)} {row.share:.0%}"
         for row in rows
-        if row.phase == seen.phase and row.region not in _CONTAINERS and (row.share or 0) >= 0.05
+        if row.phase == seen.phase and row.region not in CONTAINERS and (row.share or 0) >= 0.05
     ]
     if largest:
         text = f"The largest parts of a forward: {', '.join(largest[:4])}."

@@ -61,7 +61,7 @@ def render_fold(folded: Fold, script: str) -> str:
         section(
             "regions",
             "Where a step's time goes",
-            figures.trace_regions(summary.regions.as_json()["regions"]),
+            figures.trace_regions(summary.regions.data["regions"]),
             *map(_titled, (summary.regions, summary.near_limit)),
         ),
         section("kernels", "Kernels", _titled(replace(summary.kernels, lines=()))),
@@ -114,13 +114,14 @@ def _titled(part: Section) -> str:
 
 def _details(recording: Recording, summary: Summary) -> list[str]:
     data = summary.as_json()
-    plots, by_size = timeline.plots(recording, data), figures.batch_size(recording.database, data)
+    plots = timeline.plots(recording, data)
+    by_size = figures.batch_size(recording.database, list(summary.phases.data.phases))
     hint = (
         "<p>Each dot is drawn where it began. Of many in one moment, the longest and the median "
         "are drawn. Point at a dot for its time, batch and cause.<span class=mouse> Drag to zoom, "
         "and double-click to go back.</span></p>"
     )
-    title = "Timeline of the latest raw records (UTC)" if data["rollups"] else "Timeline (UTC)"
+    title = f"Timeline{' of the latest raw records' * bool(summary.scope.data.rollups)} (UTC)"
     others = summary.sections_except(
         *(summary.scope, summary.latency, summary.trend, summary.regions, summary.near_limit),
         *(summary.timer_lines, summary.batch_sizes, summary.ranks, summary.gpus),
@@ -133,7 +134,7 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
         section(
             "regions",
             "Where a forward's time goes",
-            figures.regions(data),
+            figures.regions(summary.regions.data.regions),
             paragraphs(*summary.regions.lines),
             folded("Figures", table(summary.regions.table)),
             *map(_titled, (summary.near_limit, summary.timer_lines)),
@@ -150,7 +151,7 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
             "ranks",
             "Ranks and GPUs",
             paragraphs(*summary.ranks.lines),
-            figures.lateness(data),
+            figures.lateness(summary.ranks.data),
             table(summary.ranks.table),
             _titled(summary.gpus),
         ),

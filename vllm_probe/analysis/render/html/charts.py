@@ -7,9 +7,12 @@ is its tooltip, which page.js shows as plain text.
 import html
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.render.html.markup import shortened, text
+
+# A trace or an axis, as plotly.js takes it.
+Plotly = dict[str, Any]
 
 _PHASE_COLOURS = {
     "decode": "blue",
@@ -30,10 +33,10 @@ def tick(name: object) -> str:
     return html.escape(shortened(name, 32), quote=False)
 
 
-def axis(title: str = "", values: Sequence[float] = ()) -> Row:
+def axis(title: str = "", values: Sequence[float] = ()) -> Plotly:
     """Logarithmic where the values span too much for a linear one."""
     positive = [value for value in values if value > 0]
-    named: Row = {"title": {"text": title, "standoff": 8}}
+    named: Plotly = {"title": {"text": title, "standoff": 8}}
     if not positive or max(positive) <= 12 * min(positive):
         return named | ({"rangemode": "tozero", "tickformat": ",~f"} if values else {})
     every_power_of_ten = max(positive) > 300 * min(positive)
@@ -41,7 +44,9 @@ def axis(title: str = "", values: Sequence[float] = ()) -> Row:
     return named | ticks | {"type": "log", "tickformat": ",~f"}
 
 
-def chart(name: str, traces: list[Row], x: Row, y: Row, height: int = 300, **layout: object) -> str:
+def chart(
+    name: str, traces: list[Plotly], x: Plotly, y: Plotly, height: int = 300, **layout: object
+) -> str:
     """The plot, under a key to those of its traces that have a name. Nothing if it has no trace."""
     if not traces:
         return ""

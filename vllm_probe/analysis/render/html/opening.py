@@ -36,14 +36,15 @@ def banner(headline: str, style: str, *more: str) -> str:
 
 def tiles(summary: Summary) -> str:
     """Users' latency. Only an input that cannot show it gets the forwards' times instead."""
-    data, shown = summary.as_json(), []
+    data, shown = summary.latency.as_json(), []
     for key, name in LATENCY_NAMES.items():
         if row := data[key]:
             name += " (estimate)" * row["estimated"]
             shown += [(duration(row[f"{q}_ms"]), f"{q} {name}") for q in ("p50", "p99")]
-    phase = data["phases"].get(data["visibility"]["phase"])
-    if not shown and phase and phase["p50_ms"] is not None:
-        shown = [(duration(phase[f"{q}_ms"]), f"{q} of a forward") for q in ("p50", "p99")]
+    phase = summary.phases.data.phases.get(summary.phases.data.main or "")
+    if not shown and phase and phase.p50_ms is not None and phase.p99_ms is not None:
+        shown = [(duration(phase.p50_ms), "p50 of a forward")]
+        shown += [(duration(phase.p99_ms), "p99 of a forward")]
     if rate := data["output_tokens_per_second"]:
         shown.append((str(whole(rate)), "output tokens/s"))
     cells = "".join(
