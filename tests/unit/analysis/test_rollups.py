@@ -18,6 +18,7 @@ from tests.unit.analysis.replica_model import (
     MINUTE_US,
     MONDAY_US,
     Replica,
+    Traffic,
     bursts,
     slower,
 )
@@ -248,3 +249,15 @@ def test_commands_that_need_raw_records_say_what_has_been_pruned(name, tmp_path)
     assert "have been pruned" in command(name, folder, "-o", tmp_path / "out").stderr
     refusal = command(name, folder, "--until", "8m", "-o", tmp_path / "out", status=2).stderr
     assert "have been pruned" in refusal
+
+
+def test_a_forward_is_slow_against_its_own_contexts_and_not_against_its_tokens(tmp_path):
+    long_us, slow_us = TEN_MINUTES[250], TEN_MINUTES[280]
+    replica = Replica(
+        traffic=lambda at_us: Traffic(context=60_000 if at_us == long_us else 1500),
+        slow=slower(None, 4, slow_us, slow_us + 1),
+    )
+    result = summary(replica.write(tmp_path, TEN_MINUTES))
+    assert [row["time_unix_us"] for row in result["slowest"]] == [slow_us]
+    assert result["slow_steps"]["count"] == 1
+    assert result["phases"]["decode"]["max_ms"] > result["slowest"][0]["forward_ms"]

@@ -11,10 +11,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vllm_probe.agent.metrics.catalogue import METRICS, PREFIX, PROCESS_LABELS
+from tests.unit.analysis.replica_model import Replica, Traffic, slower
+from vllm_probe.agent.metrics.catalogue import METRICS, PREFIX, PROCESS_LABELS, SHAPE_METRICS
+from vllm_probe.agent.metrics.counters import Counters
+from vllm_probe.agent.metrics.forwards import count_automatic, forward_seconds
 from vllm_probe.analysis.advice import DELAY_SHARES
 from vllm_probe.analysis.summary.gpus import SLOWER_CLOCK_RATIO, THROTTLED_SHARE
 from vllm_probe.analysis.summary.late_rank import LATE_SHARE, MIN_LATE_MS
+from vllm_probe.formats import layout
 from vllm_probe.settings import VARIABLES
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
@@ -338,6 +342,7 @@ def replica(name, slowdown=1, small=600, large=600):
         for metric, amount in (
             ("decode_shape_forwards_total", forwards),
             ("decode_shape_seconds_total", forwards * seconds * slowdown),
+            ("decode_shape_context_total", forwards * seconds * 80_000),
         )
     ]
 
@@ -353,8 +358,8 @@ def replica(name, slowdown=1, small=600, large=600):
     ],
     ids=["an outlier", "a little slower", "only more traffic", "two replicas", "no common shape"],
 )
-def test_replicas_are_compared_on_like_shaped_work(replicas, percent, firing, tmp_path):
-    panel = QUERIES["Slower than its peers, on like-shaped work", "A"]
+def test_replicas_are_compared_on_batches_of_the_same_size(replicas, percent, firing, tmp_path):
+    panel = QUERIES["Slower than its peers, on batches of the same size", "A"]
     alerts = 'count by (instance) (ALERTS{alertname="VllmReplicaOutlier", alertstate="firing"})'
     slowdowns = {selector(instance=name, dp_rank=0): value for name, value in percent.items()}
     checks = [
@@ -363,6 +368,34 @@ def test_replicas_are_compared_on_like_shaped_work(replicas, percent, firing, tm
         (30, alerts, {selector(instance=name): 1 for name in firing}),
     ]
     evaluate(tmp_path, [each for own in replicas for each in own], checks)
+
+
+def scraped(replica):
+    """The series of a made-up server that repeats one minute, as the probe counts it."""
+    counters = Counters()
+    for name, _, row in replica.rows(range(0, 20_000 * 900, 20_000)):
+        if name == layout.RECORDS:
+            count_automatic(counters, [row[0]], [row[1]], forward_seconds([row[1]]))
+    return [
+        series(name, f"0+{each['value']}x40", instance=replica.name, tokens=tokens, context=context)
+        for each in counters.samples()
+        if (name := each["name"]) in SHAPE_METRICS
+        for tokens, context in [each["labels"]]
+    ]
+
+
+@pytest.mark.parametrize("slow", [None, "pod-0", "pod-3"])
+def test_other_contexts_make_no_replica_an_outlier_and_hide_none(slow, tmp_path):
+    inputs = []
+    for number, context in enumerate((1300, 2000, 2700, 3600)):
+        traffic = Traffic(context=context, longest=30_000)
+        replica = Replica(f"pod-{number}", detail_every=10**6, traffic=lambda _, t=traffic: t)
+        replica.slow = slower(None, 1.12 if replica.name == slow else 1)
+        inputs += scraped(replica)
+    alerts = 'count by (instance) (ALERTS{alertname="VllmReplicaOutlier", alertstate="firing"})'
+    near = "count(abs(vllm_probe:like_shaped_slowdown:ratio10m) < 0.04)"
+    firing = {selector(instance=slow): 1} if slow else {}
+    evaluate(tmp_path, inputs, [(20, alerts, firing), (20, near, {"{}": 4 - len(firing)})])
 
 
 def kustomize(folder, home, kinds=("StatefulSet", "RayCluster")):

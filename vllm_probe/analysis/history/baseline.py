@@ -35,8 +35,10 @@ _SUMMED_SHARE = 0.9
 _MIN_FORWARDS = 5
 # The model can be wrong by this share of a difference that it allows for.
 _MODEL_ERROR = 0.15
-# A group can be this far from the model. So if a size varies only that much, its price is unknown.
-_MISFIT = 0.03
+# If a size varies by less in the baseline, its price is not known. A wider range tells it better.
+_LEAST_RANGE = 0.03
+# Kernels suit some sizes better than others, and tokens that differ by this much can meet another.
+_OTHER_SIZE = 0.1
 # A group is not judged if allowing for its batches could be wrong by more than this.
 _MAX_DOUBT = 0.1
 # Batches that differ by less move no region's share by a figure that is shown.
@@ -186,10 +188,13 @@ class _Fit:
         freedom = sum(each.forwards - 1 for each in means.values())
         squares = sum(each.squares for each in means.values())
         self.variance = squares / freedom if freedom >= 3 else _UNKNOWN_VARIANCE
-        known = [each.sizes for each in means.values() if each.forwards >= _MIN_FORWARDS]
+        known = [each for each in means.values() if each.forwards >= _MIN_FORWARDS]
+        misses = [each.log_ms - math.log(self.usual_ms(each)) for each in known]
+        self._misfit = math.hypot(*misses) / math.sqrt(len(misses) or 1)
         # Time grows at most about in proportion to a size, so no price is more uncertain than 1.
         self._price_errors = [
-            _MISFIT / max(_MISFIT, max(sizes) - min(sizes)) for sizes in zip(*known, strict=True)
+            _LEAST_RANGE / max(_LEAST_RANGE, max(sizes) - min(sizes))
+            for sizes in zip(*(each.sizes for each in known), strict=True)
         ] or [1.0] * 4
 
     def model(self, region: str = WHOLE_FORWARD) -> CostModel:
@@ -200,6 +205,9 @@ class _Fit:
                 for m in self.means.values()
             )
         return self._models[region]
+
+    def usual_ms(self, group: _Means) -> float:
+        return self.model().expected(group.work) or math.exp(group.log_ms)
 
     def allowance(self, base: _Means, new: _Means, region: str = WHOLE_FORWARD) -> float:
         expected = self.model(region).expected
@@ -213,8 +221,9 @@ class _Fit:
             key = min(keys, key=lambda other: self._distance(self.means[other], new))
         base = self.means[key]
         allowance = self.allowance(base, new)
-        drifts = map(sub, new.sizes, base.sizes)
-        doubts = [_MODEL_ERROR * allowance, *map(mul, drifts, self._price_errors)]
+        drifts = list(map(sub, new.sizes, base.sizes))
+        misfit = self._misfit * max(-1, min(1, drifts[0] / _OTHER_SIZE))
+        doubts = [_MODEL_ERROR * allowance, misfit, *map(mul, drifts, self._price_errors)]
         if sum(map(abs, doubts)) > _MAX_DOUBT or not self.model().covers(new.work):
             return None
         return _Match(key, new, allowance, doubts)
@@ -252,7 +261,7 @@ class Change:
     _log_ms: float = 0
     _log_ratio: float = 0
     _variance: float = 0
-    _doubts: list[float] = field(default_factory=lambda: [0.0] * 5)
+    _doubts: list[float] = field(default_factory=lambda: [0.0] * 6)
     # Each region's share in the baseline, what the model expects of the other side, and what it is.
     _shares: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0] * 3))
 
@@ -261,7 +270,7 @@ class Change:
         forwards = sum(match.new.forwards for match in matches)
         pairs = base.forwards * forwards / (base.forwards + forwards)
         # The group's own time could be that of one stall.
-        usual_ms = fit.model().expected(base.work) or math.exp(base.log_ms)
+        usual_ms = fit.usual_ms(base)
         weight = pairs * usual_ms
         squares = fit.variance + base.squares + sum(match.new.squares for match in matches)
         self.base_forwards += base.forwards
