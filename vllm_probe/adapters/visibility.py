@@ -73,8 +73,8 @@ def _mode_advice(configuration: Configuration) -> list[str]:
         advice.append(
             f"Decode steps replay a CUDA graph, where {left} is timed. So may prefills, of up to "
             "8,192 tokens on a B200. `vllm-probe capture` shows their layers and all-reduce waits "
-            "with no restart; BI100_PROFILE_GRAPHS=1 times them all the time, at a cost that has "
-            "not been measured on a GPU."
+            "with no restart; BI100_PROFILE_GRAPHS=1 times the layers all the time, at a cost "
+            "that has not been measured on a GPU."
         )
     if not any(name.startswith("layer.") for name in configuration.regions):
         advice.append("No decoder layers were recognised in this model.")
