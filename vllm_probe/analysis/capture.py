@@ -211,10 +211,9 @@ def _is_serving(folder: Path) -> bool:
 
 
 def _workers(folders: list[Path]) -> dict[tuple[str, int], Process]:
-    states = [s for f in folders for s in read_matching(State, f, layout.STATES).values()]
     return {
         (state.process.host, state.process.pid): state.process
-        for state in states
+        for state in read_matching(State, folders, layout.STATES).values()
         if state.process.tp_rank is not None
     }
 

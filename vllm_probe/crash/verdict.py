@@ -102,7 +102,7 @@ def previous_failure(folder: Path) -> str | None:
         if verdict.status != "running":
             return None
         if not is_running(previous):
-            return f"The previous launch left no stop mark. It {verdict.describe()}. {more}"
+            return f"The previous launch saved no orderly stop. It {verdict.describe()}. {more}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""One pause: a held event loop, a garbage collection, or a forward far slower than its like."""
+"""One pause: a blocked event loop, a garbage collection, or a forward far slower than usual."""
 
 from typing import Literal
 

@@ -269,7 +269,7 @@ def test_the_previous_launch_is_the_last_one_that_is_not_running(tmp_path):
     assert "failed: oom in rank 1" in previous_failure(new.path)
     for path in other.path.iterdir():
         os.utime(path, (EPOCH, EPOCH))
-    assert "no stop mark. It was running when last written" in previous_failure(new.path)
+    assert "no orderly stop. It was running when last written" in previous_failure(new.path)
     other.stop(at=0)
     assert previous_failure(new.path) is None
 

@@ -12,7 +12,13 @@ from vllm_probe.analysis.compare.sides import Side
 from vllm_probe.analysis.history.baseline import WITHOUT_SUMS
 from vllm_probe.analysis.history.summary import load_part
 from vllm_probe.analysis.read.database import Database, Row
-from vllm_probe.analysis.read.differences import Facts, all_values, differences, gpu_uuids
+from vllm_probe.analysis.read.differences import (
+    Difference,
+    Facts,
+    all_values,
+    differences,
+    gpu_uuids,
+)
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History, Part, as_selection
 from vllm_probe.analysis.read.recording import Progress
@@ -34,7 +40,7 @@ class Comparison:
     comparable: bool
     matched_share: float | None
     changes: list[Measured]
-    differences: list[Row] | None
+    differences: list[Difference] | None
     base: Side
     new: Side
     notes: list[str]

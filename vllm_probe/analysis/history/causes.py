@@ -9,7 +9,7 @@ from vllm_probe.analysis import advice
 from vllm_probe.analysis.history.baseline import Change, RegionChange
 from vllm_probe.analysis.history.captures import Captured
 from vllm_probe.analysis.history.totals import Totals
-from vllm_probe.analysis.read.database import Row
+from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.late_rank import is_late
 from vllm_probe.analysis.summary.region_names import region_name
@@ -51,7 +51,7 @@ def find_causes(
     usual: Sequence[Totals],
     whole: Change,
     detail: Change,
-    differences: list[Row],
+    differences: list[Difference],
     captured: Captured,
 ) -> list[Cause]:
     """The most basic first: a busy host or a slow GPU also shows in regions."""
@@ -139,17 +139,17 @@ def _capture(slow: Totals, whole: Change, captured: Captured) -> Cause | None:
     return Cause("capture", text, "Restart the server: on a GPU, only that detaches the tracer.")
 
 
-def _differences(differences: list[Row]) -> Cause | None:
+def _differences(differences: list[Difference]) -> Cause | None:
     if not differences:
         return None
     text = f"It differs in {describe_differences(differences)}."
     return Cause("flags", text, "Undo those differences one at a time, and compare again.")
 
 
-def describe_differences(differences: list[Row]) -> str:
+def describe_differences(differences: list[Difference]) -> str:
     named = [
-        f"{row['name']} ({setting_value(row['new']) or 'unset'}, not "
-        f"{setting_value(row['base']) or 'unset'})"
+        f"{row.name} ({setting_value(row.new) or 'unset'}, not "
+        f"{setting_value(row.base) or 'unset'})"
         for row in differences[:_MAX_DIFFERENCES]
     ]
     more = len(differences) - len(named)

@@ -19,7 +19,7 @@ from vllm_probe.analysis.history.causes import (
 from vllm_probe.analysis.history.change_points import MIN_HOURS, change_points
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.differences import differences, facts_of, that_may_matter
+from vllm_probe.analysis.read.differences import Difference, differences, facts_of, that_may_matter
 from vllm_probe.analysis.read.history import (
     History,
     Part,
@@ -58,7 +58,7 @@ class LastingChange(msgspec.Struct):
     lasts: bool
     change_percent: float
     restarted: bool
-    differences: list[Row]
+    differences: list[Difference]
     causes: list[Cause]
     region: str | None = None
     region_change_percent: float | None = None

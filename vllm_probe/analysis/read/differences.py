@@ -3,10 +3,10 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.reading import read_matching
@@ -21,6 +21,15 @@ _HARMLESS = {
     "BI100_PROFILE_DIR", "BI100_PROFILE_MAX_MB", "BI100_PROFILE_LOG_EVERY", "served_model_name",
     "seed", "download_dir", "tokenizer",
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    name: str
+    # None where it is not set.
+    base: object
+    new: object
 
 
 def facts_of(launch: Launch) -> Facts:
@@ -57,16 +66,17 @@ def gpu_uuids(folders: Sequence[Path]) -> Facts:
     return {("gpu", "UUIDs"): " ".join(uuids)} if uuids else {}
 
 
-def differences(base: Facts, new: Facts) -> list[Row]:
+def differences(base: Facts, new: Facts) -> list[Difference]:
     """Not knowing a value is no change. It may be redacted, or a driver or GPU not saved."""
-    return [
-        {"kind": kind, "name": name, "base": base.get((kind, name)), "new": new.get((kind, name))}
-        for kind, name in sorted(base | new, key=lambda key: (_KINDS.index(key[0]), key[1]))
-        if base.get((kind, name)) != new.get((kind, name))
-        and REDACTED not in (base.get((kind, name)), new.get((kind, name)))
-        and ((kind != "gpu" and name != "driver") or ((kind, name) in base.keys() & new.keys()))
-    ]
+    keys = sorted(base | new, key=lambda key: (_KINDS.index(key[0]), key[1]))
+    found = (Difference(*key, base.get(key), new.get(key)) for key in keys)
+    return [each for each in found if each.base != each.new and _is_known(each)]
 
 
-def that_may_matter(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row["name"] not in _HARMLESS]
+def that_may_matter(found: list[Difference]) -> list[Difference]:
+    return [each for each in found if each.name not in _HARMLESS]
+
+
+def _is_known(each: Difference) -> bool:
+    values, may_be_unsaved = (each.base, each.new), each.kind == "gpu" or each.name == "driver"
+    return REDACTED not in values and not (may_be_unsaved and None in values)

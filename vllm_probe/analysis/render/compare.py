@@ -4,7 +4,7 @@ from vllm_probe.analysis.compare import Comparison
 from vllm_probe.analysis.compare.changes import Measured
 from vllm_probe.analysis.compare.intervals import Intervals
 from vllm_probe.analysis.compare.sides import Side
-from vllm_probe.analysis.read.database import Row
+from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.scope import describe
@@ -153,15 +153,12 @@ def _show_interval(interval: Intervals | None) -> None:
         )
 
 
-def _show_differences(differences: list[Row] | None) -> None:
+def _show_differences(differences: list[Difference] | None) -> None:
     if differences:
         terminal.table(
             "What differs",
             ("kind", "name", "base", "new"),
-            [
-                (r["kind"], r["name"], *map(setting_value, (r["base"], r["new"])))
-                for r in differences
-            ],
+            [(r.kind, r.name, setting_value(r.base), setting_value(r.new)) for r in differences],
         )
         return
     terminal.say()
