@@ -32,47 +32,37 @@ groups:
           summary: "{{ $labels.instance }} has requests running, and no step has ended for a minute."
           description: "`vllm-probe top` says whether a process is suspended; `explain` has the stacks."
 
-      # The share of requests' time that each cause cost. The limits are those of `summary`.
+      # The share of requests' time that each cause cost.
       - record: vllm_probe:delay_share:rate5m
         expr: |
           rate(vllm_probe_delay_seconds_total[5m])
           / ignoring (cause) group_left () (rate(vllm_probe_request_seconds_total[5m]) > 0.05)
 
-      - alert: VllmPrefillInterference
-        expr: vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "New prompts hold up other requests' tokens on {{ $labels.instance }}."
-          description: "Lower --max-num-batched-tokens. `vllm-probe summary --since 10m` gives a value, and its price."
+      # Written by scripts/write_causes.py, from vllm_probe/causes.
+      # The finding that `summary` and `top` put first.
+      - record: vllm_probe:first_finding:5m
+        expr: |
+          topk without (cause) (1,
+            vllm_probe:delay_share:rate5m{cause="api_server"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
+            or vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2
+            or (vllm_probe:delay_share:rate5m > 0 and increase(vllm_probe_freezes_total[5m]) > 0)
+          )
 
-      - alert: VllmKvCacheTooSmall
-        expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
+      - alert: VllmApiServerSlow
+        expr: vllm_probe:delay_share:rate5m{cause="api_server"} > 0.1
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "Requests on {{ $labels.instance }} wait or freeze for lack of KV cache."
-          description: "Enlarge the KV cache, or lower --max-num-seqs. `vllm-probe summary --since 10m` gives a value, and its price."
-
-      - alert: VllmQueueing
-        expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Requests on {{ $labels.instance }} wait in the queue before they start."
-          description: "Raise the limit that they wait for. `vllm-probe summary --since 10m` gives a value, and its price."
-
-      - alert: VllmHostContention
-        expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Tokens on {{ $labels.instance }} are slow because the server waits for a CPU."
-          description: "Raise the container's CPU limit, or move other work off the host."
+          summary: "{{ $labels.instance }}: Requests wait in the API server, and not in the engine."
+          description: >-
+            Refuse huge prompts at the gateway, or run more API servers.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
 
       - alert: VllmEnginePauses
         expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
@@ -80,8 +70,80 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The engine on {{ $labels.instance }} keeps pausing while requests run."
-          description: "`vllm-probe summary --since 10m` lists the pauses, and `stalls` has their stacks."
+          summary: "{{ $labels.instance }}: The engine paused while requests were running."
+          description: >-
+            Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmHostContention
+        expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Tokens are slow because the server waits for a CPU."
+          description: >-
+            Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmKvCacheTooSmall
+        expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: The KV cache is too small for this load, so requests wait or freeze."
+          description: >-
+            Change the flag that sets the size of this server's KV cache.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmPrefillInterference
+        expr: vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: New prompts hold up other requests' tokens."
+          description: >-
+            Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmQueueing
+        expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests wait in the queue before they start."
+          description: >-
+            Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmSlowForwards
+        expr: vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Some forwards take far longer than others of their size."
+          description: >-
+            Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmUnexplainedDelay
+        expr: vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests are slow, and the cause does not show."
+          description: >-
+            Look at those moments in the server's log, and take a `vllm-probe capture`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+
+      - alert: VllmStreamFroze
+        expr: vllm_probe:delay_share:rate5m > 0 and increase(vllm_probe_freezes_total[5m]) > 0
+        for: 0m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: a stream stopped for over a second, because of `{{ $labels.cause }}`."
+          description: >-
+            It is over.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+      # End of what is written.
 
       - alert: VllmCrash
         expr: |
@@ -200,10 +262,11 @@ groups:
             vllm_probe_stall_seconds_total{kind="event_loop"} > 3
             unless last_over_time(vllm_probe_stall_seconds_total[5m] offset 5m)
           )
+          or ignoring (cause, kind, role) increase(vllm_probe_freezes_total{cause="stalls"}[5m]) > 0
         labels:
           severity: warning
         annotations:
-          summary: "The event loop of {{ $labels.instance }} was held for over 3 s in 5 minutes."
+          summary: "The event loop of {{ $labels.instance }} was held for 1 s at once, or 3 s in 5 minutes."
           description: "`vllm-probe stalls` names the lines that held it."
 
       - alert: VllmGcPauses

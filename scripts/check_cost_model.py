@@ -17,7 +17,7 @@ from vllm_probe.ledger.cost import CostModel, RunningCosts, Work
 
 
 def steps_of(path):
-    """Each batch, with the ms until the next. One that the engine may have idled after is left out."""
+    """Each batch, with the ms until the next, unless the engine may have idled in between."""
     with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
         rows = [json.loads(line) for line in file]
     for row, following in pairwise(rows):

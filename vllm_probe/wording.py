@@ -76,17 +76,18 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
 
 
-def describe_batch(step: Row) -> str:
-    """Such as "3 decoding requests and a prefill of 700 tokens". `step` is of `step_times`."""
-    if step["decode_tokens"] is None:
+def describe_batch(
+    decode_tokens: int | None, streams: int | None, requests: int | None, prefill_tokens: int | None
+) -> str:
+    """Such as "3 decoding requests and a prefill of 700 tokens"."""
+    if decode_tokens is None:
         return "a batch that is not known"
     parts = []
-    if step["decode_tokens"]:
-        decoding = step["streams"] or min(step["decode_tokens"], step["requests"] or 1)
-        parts.append(counted(decoding, "decoding request"))
-    if tokens := step["held_tokens"]:
-        parts.append(describe_prefill(tokens))
-    return " and ".join(parts) or "an empty batch"
+    if decode_tokens:
+        parts.append(counted(streams or min(decode_tokens, requests or 1), "decoding request"))
+    if prefill_tokens:
+        parts.append(describe_prefill(prefill_tokens))
+    return " and ".join(parts) or "no batch"
 
 
 def describe_prefill(tokens: int) -> str:
@@ -95,7 +96,7 @@ def describe_prefill(tokens: int) -> str:
 
 LATENCY_NAMES = {"inter_token": "between tokens", "first_token": "to the first token"}
 
-# The values of `cause` in the table `step_times`.
+# What a step mostly was, by its `cause` in `summary --json`.
 STEP_CAUSES = {
     "decode": "nothing unusual",
     "prefill": "the prefill",
@@ -105,7 +106,14 @@ STEP_CAUSES = {
     "cold": "a first forward, which runs cold",
     "compile": "a compile",
     "slow_forward": "a forward far slower than usual",
+    "paused": "a pause that was asked for",
+    "unexplained": "time that no cause explains",
 }
+
+
+def describe_step_cause(cause: str) -> str:
+    return STEP_CAUSES.get(cause, cause.replace("_", " "))
+
 
 # The scheduler's `limit`, to follow "waiting for".
 QUEUE_LIMITS = {

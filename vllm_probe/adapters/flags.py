@@ -1,6 +1,7 @@
 """vLLM's configuration as one flat table, for launch.json and the bundles."""
 
 import re
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -34,4 +35,9 @@ def flags_of(config: Any) -> dict[str, Any]:
             value = getattr(getattr(config, section, None), name, None)
             if value is not None:
                 flags[f"{section.removesuffix('_config')}.{name}"] = _plain(value)
+    with suppress(Exception):
+        # Advice depends on these, and vLLM has no plain setting for them.
+        model = config.model_config
+        flags["model.kv_heads"] = 1 if model.use_mla else model.get_total_num_kv_heads()
+        flags["api_server_count"] = config.parallel_config._api_process_count
     return flags

@@ -92,7 +92,9 @@ class Agent:
             identity, counters, peers, folder, threads, features.state
         )
         self.stalls = Stalls(settings, identity, peers, folder, counters, thread, features.stalls)
-        self.deliveries = Deliveries(identity, outputs, features.metrics, thread.wake)
+        self.deliveries = Deliveries(
+            identity, peers.own.segment.sent_us, outputs, features.metrics, thread.wake
+        )
         self.host = HostSampler(identity, peers.own.segment, outputs, thread, self._busy_thread)
         self.blind_spots = BlindSpots(peers, outputs, state, thread, features.state)
         bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)
@@ -327,6 +329,8 @@ class Agent:
         self.features.host.run(self.host.sample)
         self.features.stalls.run(self.stalls.read_passes)
         self.features.deliveries.run(self.deliveries.export)
+        if self.engine:
+            self.engine.settle(everything=True)
         self.rollups.flush()
         self.state.publish_and_save()
         stamp = partial(self.peers.own.segment.stamp, Stamp.SAVED)

@@ -1,4 +1,4 @@
-"""Measures how long an engine's tokens wait in the API server, and saves the waits that matter."""
+"""Measures how long requests and their tokens wait in the API server."""
 
 import time
 from collections import deque
@@ -7,10 +7,14 @@ from functools import partial
 
 from vllm_probe.agent.features import Feature
 from vllm_probe.agent.launch import Identity
+from vllm_probe.agent.metrics.ledger import count_totals
 from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.segment import Times
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
+from vllm_probe.formats.totals import Totals
+from vllm_probe.ledger.counting import count_deliveries
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 
 # A healthy API server takes a millisecond or two, and then nothing is saved.
@@ -23,14 +27,20 @@ _DRIFT = 2e-4
 
 
 class Deliveries:
-    """`handed_on` is for the event loop, and only appends. The rest is for the agent's thread."""
+    """`sent` and `handed_on` are for the event loop, and the rest for the agent's thread."""
 
     def __init__(
-        self, identity: Identity, outputs: Outputs, metrics: Feature, wake: Callable[[], None]
+        self,
+        identity: Identity,
+        sent_us: Times,
+        outputs: Outputs,
+        metrics: Feature,
+        wake: Callable[[], None],
     ) -> None:
         # Whether the engines run on this host, and so have its monotonic clock.
         self.share_clock = True
         self._identity = identity
+        self._sent_us = sent_us
         self._outputs = outputs
         self._counters = outputs.counters
         self._metrics = metrics
@@ -41,6 +51,10 @@ class Deliveries:
         self._rows: deque[Delivery] = deque()
         self._dropped = 0
         self._next_batch_s: float | None = None
+
+    def sent(self, arrival_s: float) -> None:
+        """A request that arrived then, on the wall clock, is going to its engine."""
+        self._sent_us.put(round(arrival_s * 1e6), max(0, time.time() - arrival_s) * 1e6)
 
     def handed_on(self, engine: int, ready_s: float, outputs: int, now_s: float) -> None:
         """The outputs that an engine had ready at `ready_s`, on its own clock, have gone out."""
@@ -87,8 +101,8 @@ class Deliveries:
 
     def _count(self, rows: list[Delivery]) -> None:
         """The engine has counted its own time between these tokens. A long wait is counted too."""
-        for row in rows:
+        for row in (row for row in rows if row.late_us >= API_DELAY_FROM_US):
+            ranks, added_s = (None, None, row.dp_rank), row.added_us / 1e6
+            count_totals(self._counters, count_deliveries(Totals(), [row]), ranks)
             if row.added_us >= API_DELAY_FROM_US:
-                ranks, added_s = (None, None, row.dp_rank), row.added_us / 1e6
                 self._counters.observe("inter_token_seconds", (), [added_s], [row.outputs], ranks)
-                self._counters.add("delay_seconds_total", ("stalls",), added_s * row.outputs, ranks)

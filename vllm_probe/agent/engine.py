@@ -1,5 +1,6 @@
 """An engine's exporter: its steps and ended requests go to files and metrics, in batches."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -8,14 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
 from vllm_probe.agent.blind_spots import BlindSpots
 from vllm_probe.agent.features import Features
 from vllm_probe.agent.host import SAMPLE_EVERY_S
 from vllm_probe.agent.inbox import WORK_BEGAN
+from vllm_probe.agent.ledger import LiveLedger
 from vllm_probe.agent.metrics.engine import EngineMetrics
-from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.outputs import Outputs, encode_lines
 from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.series import Rows
@@ -65,6 +65,8 @@ class EngineExporter:
         self._wake = wake
         self._monitor_inbox = peers.monitor_inbox
         self._metrics = EngineMetrics(outputs.counters, engine)
+        self._ledger = LiveLedger(engine, workers, peers, outputs)
+        self._arrivals: deque[tuple[float, RequestRow]] = deque(maxlen=_MAX_QUEUED)
         self._steps: deque[SchedulerStep] = deque()
         self._requests: deque[tuple[str, RequestRow]] = deque()
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
@@ -102,6 +104,10 @@ class EngineExporter:
         self.keep_step(wait, self._levels[_AWAITED])
         self._note_work()
 
+    def keep_arrival(self, arrival_s: float, row: RequestRow) -> None:
+        """`arrival_s` is vLLM's time of arrival, exactly as the API server gave it."""
+        self._arrivals.append((arrival_s, row))
+
     def keep_request(self, engine_id: str, row: RequestRow) -> None:
         if len(self._requests) < _MAX_QUEUED:
             self._requests.append((engine_id, row))
@@ -112,7 +118,7 @@ class EngineExporter:
     def run(self) -> float | None:
         """A task of the agent's."""
         if not self.busy:
-            return None
+            return self.settle()
         now_s = time.monotonic()
         if self._next_batch_s is None:
             self._next_batch_s, self._exported_us = now_s + SAMPLE_EVERY_S, time.time_ns() // 1000
@@ -120,26 +126,43 @@ class EngineExporter:
         if now_s >= self._next_batch_s - SAMPLE_EVERY_S / 8:
             self._next_batch_s, had_work = now_s + SAMPLE_EVERY_S, self._has_work()
             self._folder.put(self._features.manifest, self.ensure_saved)
+            self._folder.put(self._features.manifest, self._ledger.read_flags)
             self.export()
+            next_s = self.settle()
             if not had_work and self._go_to_sleep():
-                return None
+                return next_s
         return self._next_batch_s - now_s
 
+    def settle(self, everything: bool = False) -> float | None:
+        """Count the steps whose causes are known by now. Returns when to come back for the rest."""
+        feature = self._features.ledger
+        # While a step is under way, the ledger waits for it.
+        now_us = (
+            math.inf if everything else self._levels[_AWAITED] or time.perf_counter_ns() // 1000
+        )
+        feature.run(partial(self._ledger.settle, now_us))
+        if not feature.on:
+            # Without it no reader takes the engine for healthy.
+            self._outputs.counters.set("request_seconds_total", (), None, self._metrics.ranks)
+        return SAMPLE_EVERY_S if feature.on and not self._ledger.is_empty else None
+
     def export(self) -> None:
-        metrics = self._features.metrics
-        cpu_wait_ppm = max((w.segment.levels[Level.CPU_WAIT_PPM] for w in self._workers), default=0)
+        metrics, ledger = self._features.metrics, self._features.ledger
+        for arrivals in _take(self._arrivals):
+            ledger.run(partial(self._ledger.add_arrivals, arrivals))
         if self._blind_spots and self._steps and self._steps[-1].requests:
             check, self._blind_spots = partial(self._check_workers_record, self._blind_spots), None
             self._features.attendance.run(check)
         for steps in _take(self._steps):
-            self._outputs.save(layout.SCHEDULER, steps, _rows(steps))
-            metrics.run(partial(self._metrics.count_steps, steps, cpu_wait_ppm / 1e6))
+            self._folder.append(layout.SCHEDULER, encode_lines(steps), _rows(steps))
+            ledger.run(partial(self._ledger.add_steps, steps))
+            metrics.run(partial(self._metrics.count_steps, steps))
         for ended in _take(self._requests):
             rows = [row for _, row in ended]
             for engine_id, row in ended:
                 row.id = hash_id(self._bare_id(engine_id), self._key)
             ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
-            self._folder.append(layout.REQUESTS, msgspec.json.Encoder().encode_lines(rows), ends)
+            self._folder.append(layout.REQUESTS, encode_lines(rows), ends)
         if not (self._levels[_AWAITED] or self.in_wait):
             metrics.run(self._metrics.go_idle)
         for series, dropped in self._dropped.items():

@@ -25,7 +25,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.names import MODEL
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
-from vllm_probe.rollups.forwards import with_facts
+from vllm_probe.rollups.forwards import forward_ms, with_facts
 from vllm_probe.settings import Settings
 from vllm_probe.stalls.slow_forward import SlowForwards
 from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, TAIL
@@ -93,6 +93,7 @@ class Exporter:
         self._log = outputs.log
         self._state = state
         self._thread = thread
+        self._forward_us = peers.own.segment.forward_us
         self._monitor_inbox = peers.monitor_inbox
         self._device_failed = device_failed
         row_regions = settings.mode != "sync"
@@ -150,6 +151,7 @@ class Exporter:
         if records or by_hand:
             first_us = finished[0][0].time_unix_us if finished else began_us
             features.records.run(partial(self._save, records + by_hand, first_us))
+            features.ledger.run(partial(self._post_times, finished))
             if features.records.on:
                 self._rollups.add(layout.RECORDS, chain(finished, map(self._with_facts, by_hand)))
         for record in by_hand:
@@ -165,6 +167,12 @@ class Exporter:
         self._dropped = steps.dropped
         self._folder.lose(layout.RECORDS, Rows.since(began_us, lost if self._automatic else 0))
         counters.set("overhead_seconds_total", ("serving",), steps.overhead_ns / 1e9)
+
+    def _post_times(self, finished: list[Finished]) -> None:
+        """The engine's ledger tells a slow forward from a pause by these."""
+        for facts, record in finished if not self._identity.process.tp_rank else ():
+            if facts.engine_step is not None and (ms := forward_ms(record.regions)):
+                self._forward_us.put(facts.engine_step, 1000 * ms + (facts.sample_gap_us or 0))
 
     def keep_flushed(self, record: Record, dropped_regions: int) -> None:
         """Save and count a record that bi100_profile_flush made. From any thread."""

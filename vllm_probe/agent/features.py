@@ -52,6 +52,7 @@ class Features:
         self.records = Feature("records", report)
         self.exporter = Feature("exporter", report)
         self.scheduler = Feature("scheduler", report)
+        self.ledger = Feature("ledger", report)
         self.rollups = Feature("rollups", report)
         self.host = Feature("host", report)
         self.batch = Feature("batch", report)

@@ -21,6 +21,7 @@ from vllm_probe.crash.environment import cgroup_path
 from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.host import HostSample
+from vllm_probe.ledger.step import of_host_sample
 
 # Twice the time between a worker's batches, so that the two share their wake-ups.
 SAMPLE_EVERY_S = 0.8
@@ -77,7 +78,6 @@ class HostSampler:
                 self._before = self._totals()
         elif thread is None:
             self._before = None
-            self._segment.levels[Level.CPU_WAIT_PPM] = 0
             self._keep(before, self._totals())
         elif time.perf_counter_ns() // 1000 - before.monotonic_us >= SAMPLE_EVERY_S * 7 / 8 * 1e6:
             self.sample()
@@ -119,14 +119,13 @@ class HostSampler:
         )
         sample.suspended_us = min(now.suspended_us - before.suspended_us, period_us)
         self._outputs.save(layout.HOST, [sample], Rows.since(sample.time_unix_us))
+        segment.post(of_host_sample(sample, sample.monotonic_us))
         ranks = None if segment.stamps_ns[Stamp.BECAME_WORKER] else (None, None, dp_rank)
         counters.add("busy_seconds_total", (), period_us / 1e6, ranks)
         if sample.throttled_us is not None:
             counters.add("cpu_throttled_seconds_total", (), sample.throttled_us / 1e6, ranks)
         if sample.cpu_wait_us is not None:
             counters.add("cpu_wait_seconds_total", (), sample.cpu_wait_us / 1e6, ranks)
-            share_ppm = 10**6 * min(sample.cpu_wait_us, period_us) // period_us
-            segment.levels[Level.CPU_WAIT_PPM] = share_ppm if self._before else 0
 
 
 def _read(path: Path | None) -> bytes:

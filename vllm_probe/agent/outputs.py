@@ -11,7 +11,7 @@ from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.agent.rollups import Rollups
 from vllm_probe.agent.series import Rows
 
-_encode_lines = msgspec.json.Encoder().encode_lines
+encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Outputs(NamedTuple):
@@ -22,5 +22,5 @@ class Outputs(NamedTuple):
 
     def save(self, series: str, rows: Sequence[msgspec.Struct], period: Rows) -> None:
         """Add rows to their file and to its rollups. For the agent's thread only."""
-        self.folder.append(series, _encode_lines(rows), period)
+        self.folder.append(series, encode_lines(rows), period)
         self.rollups.add(series, rows)

@@ -13,6 +13,7 @@ from enum import IntEnum
 from pathlib import Path
 from time import perf_counter_ns
 
+from vllm_probe.ledger.step import Interruption
 from vllm_probe.timing.ring import RING_BYTES, Ring
 
 
@@ -39,17 +40,40 @@ class Level(IntEnum):
     # 1 from an engine's first step until its exporter goes back to sleep.
     ENGINE_BUSY = 1
     ENGINE_DP_RANK = 2
-    # How much of the last period the serving thread waited for a CPU, in millionths.
-    CPU_WAIT_PPM = 3
+    INTERRUPTIONS_POSTED = 3
 
 
 # A sequence number, the length, and the checksum.
 _SLOT_HEADER = struct.Struct("<qII")
 _SLOT_BYTES = 192 * 1024
 _LEVELS_AT = RING_BYTES + 8 * len(Stamp)
-_SLOTS_AT = _LEVELS_AT + 8 * len(Level)
+# An interruption's three numbers, and its part.
+_INTERRUPTION = struct.Struct("<qqq40s")
+_INTERRUPTIONS = 64
+_INTERRUPTIONS_AT = _LEVELS_AT + 8 * len(Level)
+# A forward's time is read up to four seconds later. Both sizes are primes.
+_FORWARDS_AT = _INTERRUPTIONS_AT + _INTERRUPTIONS * _INTERRUPTION.size
+_SENT_AT = _FORWARDS_AT + 8 * 8191
+_SLOTS_AT = _SENT_AT + 8 * 4093
 MAX_STATE_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
 SEGMENT_BYTES = _SLOTS_AT + 2 * _SLOT_BYTES
+
+
+class Times:
+    """Times in µs by a whole number, for other processes. A later one may take an earlier's place.
+
+    A key and its time share one word, so no reader sees half of an entry.
+    """
+
+    def __init__(self, words: memoryview) -> None:
+        self._words = words
+
+    def put(self, key: int, us: float) -> None:
+        self._words[key % len(self._words)] = (key % 2**31 << 32) + min(1 + int(us), 2**32 - 1)
+
+    def get(self, key: int) -> int | None:
+        word = self._words[key % len(self._words)]
+        return word % 2**32 - 1 if word and word >> 32 == key % 2**31 else None
 
 
 class Segment:
@@ -58,7 +82,11 @@ class Segment:
         self.ring = Ring(memory)
         # CLOCK_MONOTONIC by `Stamp`, or 0 for never.
         self.stamps_ns = memoryview(memory)[RING_BYTES:_LEVELS_AT].cast("q")
-        self.levels = memoryview(memory)[_LEVELS_AT:_SLOTS_AT].cast("q")
+        self.levels = memoryview(memory)[_LEVELS_AT:_INTERRUPTIONS_AT].cast("q")
+        # A worker's time for each of the engine's steps; and an API server's for each request
+        # until it sent it, by vLLM's time of arrival.
+        self.forward_us = Times(memoryview(memory)[_FORWARDS_AT:_SENT_AT].cast("q"))
+        self.sent_us = Times(memoryview(memory)[_SENT_AT:_SLOTS_AT].cast("q"))
         self._sequence = 0
 
     @classmethod
@@ -88,6 +116,24 @@ class Segment:
     def stamp(self, stamp: Stamp) -> None:
         self.stamps_ns[stamp] = perf_counter_ns()
 
+    def post(self, interruptions: list[Interruption]) -> None:
+        """For one thread only. The engine's ledger reads them."""
+        for *times_us, part in interruptions:
+            count = self.levels[Level.INTERRUPTIONS_POSTED]
+            _INTERRUPTION.pack_into(self._memory, _place(count), *times_us, part.encode())
+            self.levels[Level.INTERRUPTIONS_POSTED] = count + 1
+
+    def interruptions_after(self, read: int) -> tuple[int, list[Interruption]]:
+        """How many have been posted, and the latest of those after the first `read`."""
+        count, found = self.levels[Level.INTERRUPTIONS_POSTED], []
+        # Not the oldest few, which may be overwritten meanwhile.
+        for number in range(max(read, count - _INTERRUPTIONS + 8), count):
+            end_us, start_us, lost_us, part = _INTERRUPTION.unpack_from(
+                self._memory, _place(number)
+            )
+            found.append(Interruption(end_us, start_us, lost_us, part.rstrip(b"\0").decode()))
+        return count, found
+
     def publish(self, state: bytes) -> None:
         """For one thread only."""
         if len(state) > MAX_STATE_BYTES:
@@ -110,3 +156,7 @@ class Segment:
                 if length and zlib.crc32(state) == checksum:
                     return state
         return None
+
+
+def _place(number: int) -> int:
+    return _INTERRUPTIONS_AT + number % _INTERRUPTIONS * _INTERRUPTION.size

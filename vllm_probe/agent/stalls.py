@@ -14,6 +14,9 @@ from vllm_probe.agent.series import Rows
 from vllm_probe.agent.thread import AgentThread
 from vllm_probe.formats import layout
 from vllm_probe.formats.stall import Stall
+from vllm_probe.formats.totals import Totals
+from vllm_probe.ledger.counting import count_stalls
+from vllm_probe.ledger.step import of_stall
 from vllm_probe.redact.redactor import redact_value
 from vllm_probe.settings import Settings
 from vllm_probe.stalls.garbage import PASSES_KEPT, GcLog
@@ -89,6 +92,12 @@ class Stalls:
             return
         self._counters.add("stalls_total", (pause.kind,))
         self._counters.add("stall_seconds_total", (pause.kind,), pause.seconds)
+        process = self._identity.process.model_dump()
+        stall = Stall(run=self._identity.run, **redact_value(asdict(pause) | {"process": process}))
+        self._peers.own.segment.post(of_stall(stall, _began_ns(pause) // 1000))
+        if (held := count_stalls(Totals(), [stall]).held_loop).waits:
+            # The first engine's series exists from the start, so Prometheus sees this increase.
+            self._counters.add("freezes_total", ("stalls",), held.freezes, (None, None, 0))
         if (minute := int(time.monotonic() // 60)) != self._minute:
             self._minute, self._saved_this_minute = minute, 0
         rows = Rows.since(pause.time_unix_us)
@@ -96,13 +105,14 @@ class Stalls:
             self._folder.lose(layout.STALLS, rows)
             return
         self._saved_this_minute += 1
-        process = self._identity.process.model_dump()
-        stall = Stall(run=self._identity.run, **redact_value(asdict(pause) | {"process": process}))
         self._folder.append(layout.STALLS, stall.model_dump_json().encode() + b"\n", rows)
 
     def _was_serving(self, pause: Pause) -> bool:
         """vLLM collects its whole heap on purpose as it starts, and nobody waits for that."""
-        began_ns = time.perf_counter_ns() - time.time_ns() + pause.time_unix_us * 1000
         stamps_ns = (member.stamp_ns(Stamp.BEGAN_SERVING) for member in self._peers.members())
         # The margin is for the first forward, which begins just before it is stamped.
-        return any(0 < stamp_ns < began_ns + 10_000_000 for stamp_ns in stamps_ns)
+        return any(0 < stamp_ns < _began_ns(pause) + 10_000_000 for stamp_ns in stamps_ns)
+
+
+def _began_ns(pause: Pause) -> int:
+    return time.perf_counter_ns() - time.time_ns() + pause.time_unix_us * 1000

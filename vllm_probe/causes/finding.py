@@ -18,6 +18,13 @@ class Change:
     # What a replay says that it will do. None if it has not been tested.
     predicted: str | None = None
 
+    def undoes(self, other: "Change") -> bool:
+        """Whether the two move one flag in opposite directions."""
+        now, mine, theirs = self.now, self.value, other.value
+        if self.flag == other.flag and type(now) is type(mine) is type(theirs) is int:
+            return (mine > now) != (theirs > now)
+        return False
+
     def __str__(self) -> str:
         """Such as `--max-num-seqs 8 (now 2)`."""
         text = (

@@ -61,16 +61,17 @@ def _servers(source: str) -> list["Server"]:
     found = launches(directory)
     if beside := running_beside(found) if found else []:
         folders = [each[0] for each in (*beside, found[-1])]
-        return [Server(folder.name, partial(_read_folder, folder)) for folder in folders]
-    return [Server(source, partial(_read_folder, directory))]
+        return [Server(folder.name, partial(read_folder, folder)) for folder in folders]
+    return [Server(source, partial(read_folder, directory))]
 
 
-def _read_folder(directory: Path) -> "Snapshot":
+def read_folder(directory: Path) -> "Snapshot":
     """The newest launch, from its processes' memory or else from their saved states."""
     from vllm_probe.agent.metrics.exposition import StateCollector, true_at_s
     from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.failures import find_failures
-    from vllm_probe.analysis.read.paths import read_launch, resolve
+    from vllm_probe.analysis.read.paths import resolve
+    from vllm_probe.analysis.read.reader import flags_of
     from vllm_probe.analysis.read.stuck import find_stuck
     from vllm_probe.analysis.top import Snapshot
     from vllm_probe.analysis.top.scrape import ScrapeError
@@ -83,11 +84,10 @@ def _read_folder(directory: Path) -> "Snapshot":
         folders, failures = inputs.folders, find_failures(inputs)
     except (InputError, OSError) as error:
         unreadable(error)
-    text, launch = StateCollector(lambda: readings, unreadable).text(), read_launch(folders[-1])
     return Snapshot(
-        text,
+        StateCollector(lambda: readings, unreadable).text(),
         true_at_s(readings),
-        launch.flags if launch else {},
+        flags_of(inputs),
         find_stuck(folders),
         any(reading.running for reading in readings),
         failures,

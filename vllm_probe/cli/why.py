@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import msgspec
 import typer
 
 from vllm_probe.cli import console
@@ -46,6 +47,6 @@ def why(
                 raise
             result = coarse
     if as_json:
-        console.print_json(result)
+        console.print_json(msgspec.to_builtins(result))
     else:
         show(result)

@@ -31,6 +31,8 @@ class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
     # vLLM's reason, such as `stop`, `length` or `abort`. A stop string ends it with `abort` too.
     finish: str
     scheduled_us: Count | None = None
+    # When the API server sent it to the engine. Known only where the two share a host.
+    sent_us: Count | None = None
     first_token_us: Count | None = None
     # The first step that had it, and the one that gave its first token.
     first_step: int | None = None

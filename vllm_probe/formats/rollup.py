@@ -13,6 +13,7 @@ from msgspec import field
 
 from vllm_probe.formats import layout
 from vllm_probe.formats.sketch import Sketch
+from vllm_probe.formats.totals import Totals
 
 MINUTE_S, HOUR_S, DAY_S = 60, 3600, 86_400
 # Sums of logarithms and of shares are saved in whole numbers of this part, to be short.
@@ -153,12 +154,13 @@ class Steps(msgspec.Struct, omit_defaults=True, gc=False):
     accepted_drafts: int = 0
     own_us: int = 0
     grammar_us: int = 0
-    # What streams waited beyond a usual step, by `prefill` and `gap`. These are estimates.
-    delay_us: dict[str, float] = {}
-    # The size of each prefill that they waited for, times that wait.
-    delaying_tokens_us: float = 0.0
     token_gaps: Sketch = field(default_factory=Sketch)
     first_tokens: Sketch = field(default_factory=Sketch)
+    ledger: Totals = field(default_factory=Totals)
+    # Release 0.1.0 wrote these three in place of `ledger`: what streams waited by `prefill` and
+    # `gap`, the size of each such prefill times that wait, and the longest waits.
+    delay_us: dict[str, float] = {}
+    delaying_tokens_us: float = 0.0
     worst: list[Worst] = []
 
 
@@ -199,9 +201,10 @@ class ApiDelays(msgspec.Struct, omit_defaults=True, gc=False):
     # What each stream waited beyond the engine's own time between tokens, where that was long.
     added: Sketch = field(default_factory=Sketch)
     max_late_us: int = 0
+    ledger: Totals = field(default_factory=Totals)
 
 
-Totals = TypeVar("Totals", Forwards, Steps, HostTimes, Gpus, ApiDelays)
+Summed = TypeVar("Summed", Forwards, Steps, HostTimes, Gpus, ApiDelays)
 _Format = TypeVar("_Format", bound=msgspec.Struct)
 TOTALS: dict[str, type[Any]] = {
     layout.RECORDS: Forwards,

@@ -4,6 +4,9 @@ from typing import Literal
 
 from vllm_probe.formats.base import Process, Saved
 
+# The `coroutine` of a held event loop whose whole process did not run.
+SUSPENDED_SERVER = "a suspended API server"
+
 
 class Stall(Saved):
     format_version: Literal[1] = 1

@@ -65,13 +65,18 @@ class Prices:
     # Whether the batches varied enough to tell the terms apart.
     separable: bool
 
+    @property
+    def reach(self) -> float:
+        """The largest size that the prices hold for. A range of sizes shows how time grows."""
+        return self.largest + (self.largest - self.smallest)
+
     def time(self, work: Work) -> float:
         a, b, c, d = self.of_work
         return self.fixed + a * work[0] + b * work[1] + c * work[2] + d * work[3]
 
     def at_nearest_size(self, work: Work) -> float:
-        """The time of a batch that is cut down to the largest size fitted, if it is larger."""
-        return self.fixed + (self.time(work) - self.fixed) / max(1, work.size / self.largest)
+        """The time of a batch that is cut down to `reach`, if it is larger."""
+        return self.fixed + (self.time(work) - self.fixed) / max(1, work.size / self.reach)
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class CostModel:
 
     def expected(self, work: Work) -> float | None:
         prices = self._prices(work)
-        return prices and prices.time(work)
+        return prices.time(work) if prices else None
 
     def covers(self, work: Work) -> bool:
         """Whether batches of about this size were fitted."""
@@ -105,7 +110,7 @@ class CostModel:
         than a whole decode step.
         """
         if prices := self._prices(work):
-            return prices.at_nearest_size(work) * max(1, work.size / prices.largest)
+            return prices.at_nearest_size(work) * max(1, work.size / prices.reach)
         if self.decode:
             return self.decode.at_nearest_size(Work(max(1, work[0]), work[1])) * (1 + work.size)
         return None
@@ -125,17 +130,25 @@ class CostModel:
         decode, context, prefill, attention = map(mul, prices.of_work, work)
         return Estimate(prices.fixed, decode + prefill, context + attention)
 
+    def flat_below_tokens(self, work: Work) -> float | None:
+        """How much of this prefill costs as much as a step's fixed time. A shorter gains little."""
+        prices, prefill = self.prefill, Work(0, 0, *work[2:])
+        if not (prices and prices.largest >= 2 * prices.smallest):
+            return None
+        added = prices.time(prefill) - prices.fixed
+        return work.prefill_tokens * prices.fixed / added if added > 0 else None
+
     def _prices(self, work: Work) -> Prices | None:
         return self.prefill if work[2] else self.decode
 
 
 class RunningCosts:
-    """A cost model that follows a server, from a bounded sample of its latest steps of each size."""
+    """A cost model that follows a server, from a sample of its latest steps of each size."""
 
     _KEPT_OF_A_SIZE = 12
-    # Once a size has its sample, one step in so many replaces the oldest. A slow step has far
-    # less chance, so that an incident has to last before it counts as usual.
-    _EVERY, _EVERY_SLOW = 16, 128
+    # Once a size has its sample, one step in so many replaces the oldest. A slow step's chance
+    # is as many times lower again, so that an incident has to last before it counts as usual.
+    _EVERY = 12
     _REFIT_AFTER = 256
 
     def __init__(self) -> None:
@@ -150,10 +163,9 @@ class RunningCosts:
         kept = self._samples.get(key)
         if kept is None:
             kept = self._samples[key] = deque(maxlen=self._KEPT_OF_A_SIZE)
-        if len(kept) == self._KEPT_OF_A_SIZE:
-            self._seen += 1
-            if self._seen % (self._EVERY_SLOW if slow else self._EVERY):
-                return
+        self._seen += 1
+        if self._seen % self._EVERY ** ((len(kept) == self._KEPT_OF_A_SIZE) + slow):
+            return
         kept.append((work, time, 1))
         is_new = len(kept) in (_MIN_STEPS, self._KEPT_OF_A_SIZE - 1) or not self._model.covers(work)
         self._changed += self._REFIT_AFTER if is_new and len(kept) < self._KEPT_OF_A_SIZE else 4

@@ -23,3 +23,8 @@ def slow_from_s(typical_s: float | None, threshold_s: float = DEFAULT_THRESHOLD_
     if typical_s is None:
         return max(NEW_SHAPE_S, threshold_s)
     return max(TIMES_TYPICAL * typical_s, typical_s + threshold_s)
+
+
+def is_slow(us: float, typical_us: float) -> bool:
+    """`slow_from_s`, at the reports' threshold."""
+    return us >= TIMES_TYPICAL * typical_us and us >= typical_us + 1e6 * REPORT_THRESHOLD_S

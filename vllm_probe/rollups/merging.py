@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from vllm_probe.formats.rollup import TOTALS, Rollup, Totals, Worst
+from vllm_probe.formats.rollup import TOTALS, Rollup, Summed, Worst
 
 WORST_KEPT = 5
 
@@ -52,7 +52,7 @@ def worst_of(steps: Iterable[Worst], count: int = WORST_KEPT) -> list[Worst]:
     return sorted(steps, key=lambda step: (step.cause == "none", -step.excess_ms))[:count]
 
 
-def total(format: type[Totals], rollups: Iterable[Rollup]) -> Totals:
+def total(format: type[Summed], rollups: Iterable[Rollup]) -> Summed:
     totals = format()
     for rollup in rollups:
         merge(totals, rollup.read(format))

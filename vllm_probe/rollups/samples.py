@@ -5,7 +5,9 @@ from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.rollup import ApiDelays, Gpus, GpuTotals, HostTimes, Source
+from vllm_probe.ledger.counting import count_deliveries
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
+from vllm_probe.ledger.step import cpu_wait_us
 from vllm_probe.rollups.roller import Roller
 
 # An idle GPU lowers its clock by design, so only busy samples are judged.
@@ -37,9 +39,7 @@ class HostRoller(Roller[HostSample]):
             totals.role = row.role
             totals.suspended_us += row.suspended_us
             if row.cpu_wait_us is not None:
-                # Throttling is summed over all CPUs, and this thread lost only time off its own.
-                off_cpu_us = row.period_us - row.suspended_us - (row.cpu_us or 0)
-                totals.lost_us += max(row.cpu_wait_us, min(row.throttled_us or 0, off_cpu_us))
+                totals.lost_us += cpu_wait_us(row)
                 totals.measured_us += row.period_us
                 totals.cpu_wait_us += row.cpu_wait_us
                 totals.throttled_us += row.throttled_us or 0
@@ -70,6 +70,7 @@ class DeliveryRoller(Roller[Delivery]):
             self._totals.max_late_us = max(self._totals.max_late_us, row.late_us)
             if row.added_us >= API_DELAY_FROM_US:
                 self._totals.added.add(row.added_us / 1000, row.outputs)
+        count_deliveries(self._totals.ledger, rows)
 
 
 class GpuRoller(Roller[GpuSample]):

@@ -19,9 +19,10 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from vllm_probe import stacks
+from vllm_probe.formats.stall import SUSPENDED_SERVER
 from vllm_probe.stalls import suspension
 from vllm_probe.stalls.garbage import GcLog
-from vllm_probe.stalls.pause import GARBAGE_COLLECTION, SUSPENDED_SERVER, Pause
+from vllm_probe.stalls.pause import GARBAGE_COLLECTION, Pause
 
 _MAX_SAMPLES = 200
 _OTHER_THREAD = stacks.Blame("another thread", "holding the GIL", [])

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 GARBAGE_COLLECTION = "garbage collection"
-SUSPENDED_SERVER = "a suspended API server"
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,6 @@ import torch
 from tests.serving.server import ROOT
 from vllm_probe.adapters import doctor, model_calls, regions, table, vendor
 from vllm_probe.adapters.visibility import Configuration, typical_modes, visibility
-from vllm_probe.analysis import advice
 from vllm_probe.crash.causes import CAUSES
 from vllm_probe.formats.names import MOE
 from vllm_probe.formats.releases import FLAGS, names_in, release_of
@@ -67,13 +66,6 @@ def test_doctor_says_what_graph_timing_needs(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", EventOfTorch26)
     assert "needs torch 2.8" in doctor._usable(table.GRAPHS, cuda=True).text
-
-
-def test_a_launch_without_the_prefill_threshold_is_not_told_to_set_it():
-    flags = {"model": "m", "max_num_seqs": 256, "max_num_batched_tokens": 512}
-    assert advice.prefill_interference(flags).startswith("Try --max-num-batched-tokens 256 ")
-    flags["long_prefill_token_threshold"] = 0
-    assert advice.prefill_interference(flags).startswith("Try --long-prefill-token-threshold 128 ")
 
 
 @pytest.mark.parametrize("given", [16, SimpleNamespace(num_tokens=16)])

@@ -157,7 +157,9 @@ def test_every_row_full_at_tp8_stays_under_3000_series_and_says_what_it_left_out
 
 def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_up_only_shapes():
     faults = ("errors_total", "dropped_total", "crashes_total", "hangs_total", "gpu_lost")
-    first, second, *_, engine, api_server = full_node((*faults, "not_recording", "forward_seconds"))
+    first, second, *_, engine, api_server = full_node(
+        (*faults, "not_recording", "forward_seconds", "delay_state_total", "advice_info")
+    )
     with_shapes, others = (json.loads(worker.state)["metrics"] for worker in (first, second))
     shapes = [
         forwards(1, phase=phase, size=size)

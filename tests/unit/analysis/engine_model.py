@@ -6,7 +6,6 @@
 With the defaults it is a healthy GPU: 8 ms a step, and 0.05 ms for each token in it.
 """
 
-import json
 import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from tests.unit.analysis.workload import RUN, START_US, write_jsonl
+from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.request import RequestRow, hash_id, without_prefix
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
@@ -31,6 +31,7 @@ FEW_BLOCKS = {"kv_tokens": 256}
 FEW_SEQS = {"max_num_seqs": 2}
 BUSY_HOST = {"cpu_wait_share": 0.5}
 STOPPED_WORKER = {"pause": ("suspended", 2.0, 24.0)}
+HUGE_PROMPTS = {"tokenising": (10, 1.5)}
 GAP = {"pause": ("gap", 2.0, 3.0)}
 
 
@@ -40,6 +41,8 @@ class Request:
     arrival_us: int
     prompt_tokens: int
     output_tokens: int
+    # When the API server sent it to the engine.
+    sent_us: int = 0
     computed: int = 0
     produced: int = 0
     decoding: bool = False
@@ -63,6 +66,7 @@ class Served:
     folder: Path
     requests: list[Request]
     steps: int
+    engines: list
 
     @property
     def preemptions(self):
@@ -90,13 +94,14 @@ def simulate(directory, *, run=RUN, seed=0, dp=1, old=False, flags=None, **knobs
 
     With `old` it is a folder of release e09092b, which has only the records.
     """
-    folder, requests, steps = directory / run, [], 0
+    folder, requests, steps, engines = directory / run, [], 0, []
     for dp_rank in range(dp):
         engine = Simulation(run, dp_rank, random.Random(seed + dp_rank), **knobs)
         engine.serve()
         engine.save(folder, old)
         requests += engine.all_requests
         steps += len(engine.rows)
+        engines.append(engine)
     in_force = {
         "max_num_seqs": engine.max_num_seqs,
         "max_num_batched_tokens": engine.max_num_batched_tokens,
@@ -110,7 +115,7 @@ def simulate(directory, *, run=RUN, seed=0, dp=1, old=False, flags=None, **knobs
     launch = {"run": run, "created_at": "2026-01-02T03:04:05Z", "host": "node-a", "argv": []}
     launch |= {"versions": {"vllm": "0.35.0"}, "flags": in_force | (flags or {}), "settings": {}}
     write_jsonl(folder / "launch.json", [launch])
-    return Served(folder, requests, steps)
+    return Served(folder, requests, steps, engines)
 
 
 @dataclass
@@ -136,9 +141,16 @@ class Simulation:
     # The share of a step in which the worker waits for a CPU, between these two moments.
     cpu_wait_share: float = 0
     busy_s: tuple[float, float] = (0, 1e9)
-    throttled: bool = False
+    # True, or "only in cpu.stat" for a kernel that does not count it as a wait too.
+    throttled: bool | str = False
     # (kind, moment, seconds), where kind is `suspended`, `gap` or `forward`. It hits a decode step.
     pause: tuple[str, float, float] | None = None
+    # (every, seconds): so many requests apart, one holds up the tokenizer, and those behind it.
+    tokenising: tuple[int, float] | None = None
+    # (moment, seconds) for which the API server hands on no token.
+    held_loop: tuple[float, float] | None = None
+    # (moment, seconds, factor) for which forwards are slower, for no reason that shows.
+    slowdown: tuple[float, float, float] = (0, 0, 1)
     drafts: int = 0
     # Async scheduling with the worker in the engine's process: this share of each forward holds the
     # host, before the previous step's tokens are handed on.
@@ -154,7 +166,8 @@ class Simulation:
         self.now_us = self.sample_start_us = self.waited_us = self.suspended_us = 0
         self.handed_on_us = self.forward_end_us = 0
         self.unsent = None
-        arrival_s = 0
+        arrival_s = sent_s = 0
+        self.deliveries = []
         for number in range(self.requests):
             arrival_s += self.rng.expovariate(self.per_second)
             prompt = self.rng.randint(*self.prompt_tokens)
@@ -162,15 +175,18 @@ class Simulation:
                 prompt = self.long_tokens
             name = f"chatcmpl-request-{self.dp_rank}-{number}"
             output = self.rng.randint(*self.output_tokens)
-            self.all_requests.append(Request(name, round(1e6 * arrival_s), prompt, output))
+            every, seconds = self.tokenising or (1, 0)
+            sent_s = max(sent_s, arrival_s) + seconds * (number % every == every // 2)
+            times_us = round(1e6 * arrival_s), round(1e6 * sent_s)
+            self.all_requests.append(Request(name, times_us[0], prompt, output, times_us[1]))
 
     def serve(self):
         arriving = deque(self.all_requests)
         while arriving or self.running or self.waiting:
             if not self.running and not self.waiting:
                 self._hand_on(self.now_us)
-                self.now_us = self.handed_on_us = max(self.now_us, arriving[0].arrival_us)
-            while arriving and arriving[0].arrival_us <= self.now_us:
+                self.now_us = self.handed_on_us = max(self.now_us, arriving[0].sent_us)
+            while arriving and arriving[0].sent_us <= self.now_us:
                 arriving[0].queued_us = self.now_us
                 self.waiting.append(arriving.popleft())
             self._step()
@@ -233,11 +249,17 @@ class Simulation:
             streams=0, token_gap_us=0, limit=limit, preemptions=preemptions,
             prompt_tokens=sum(request.prompt_tokens for request in new),
         )  # fmt: skip
+        chunks = [(n, request.computed) for request, n in batch if not request.decoding]
+        row.decode_context = sum(request.computed for request, _ in batch if request.decoding)
+        if chunks:
+            row.prefill_attention = sum(n * before + n * n // 2 for n, before in chunks)
         self.rows.append(row)
 
         ms = (self.step_ms + self.token_ms * (prefill + decode)) * self.rng.lognormvariate(
             0, self.noise
         )
+        if 0 <= began_us / 1e6 - self.slowdown[0] < self.slowdown[1]:
+            ms *= self.slowdown[2]
         forward_us, before_us = round(1000 * (ms + self.cold_ms * (len(self.rows) == 1))), 100
         if self.busy_s[0] <= began_us / 1e6 < self.busy_s[1]:
             wait_us = round(forward_us * self.cpu_wait_share / (1 - self.cpu_wait_share))
@@ -293,6 +315,12 @@ class Simulation:
             else:
                 row.streams, row.token_gap_us = row.streams + 1, at_us - last_us
             request.chunks_us.append(at_us)
+        if self.held_loop and 0 <= at_us / 1e6 - self.held_loop[0] < self.held_loop[1]:
+            previous_us = self.deliveries[-1].late_us if self.deliveries else 0
+            times_us = START_US + at_us, BOOT_US + at_us, round(1e6 * sum(self.held_loop)) - at_us
+            self.deliveries.append(
+                Delivery(self.run, self.dp_rank, *times_us, previous_us, len(got))
+            )
 
     def _record(self, row, batch, start_us, forward_us):
         prefill, decode, ms = row.prefill_tokens, row.decode_tokens, forward_us / 1000
@@ -362,24 +390,33 @@ class Simulation:
                 HostSample(
                     self.run, "node-a", self._pid(rank), "worker", self.dp_rank,
                     START_US + start_us, BOOT_US + start_us, period_us, tp_rank=rank, pp_rank=0,
-                    cpu_us=period_us - self.waited_us - suspended_us, cpu_wait_us=self.waited_us,
-                    throttled_us=self.waited_us * self.throttled, suspended_us=suspended_us,
+                    cpu_us=period_us - self.waited_us - suspended_us, suspended_us=suspended_us,
+                    cpu_wait_us=self.waited_us * (self.throttled != "only in cpu.stat"),
+                    throttled_us=self.waited_us * bool(self.throttled),
                 )
             )  # fmt: skip
         self.sample_start_us, self.waited_us, self.suspended_us = self.now_us, 0, 0
 
-    def _request_row(self, request):
+    def request_row(self, request):
         start_us = request.arrival_us
         return RequestRow(
             self.run, self.dp_rank, hash_id(without_prefix(request.id), ID_KEY),
             START_US + start_us, BOOT_US + start_us,
             queued_us=request.queued_us - start_us, end_us=request.chunks_us[-1] - start_us,
             prompt_tokens=request.prompt_tokens, output_tokens=request.produced, finish="length",
-            scheduled_us=request.scheduled_us - start_us,
+            scheduled_us=request.scheduled_us - start_us, sent_us=request.sent_us - start_us,
             first_token_us=request.chunks_us[0] - start_us,
             first_step=request.first_step, first_token_step=request.first_token_step,
             preemptions=request.preemptions,
             preempted_us=tuple((a - start_us, b - start_us) for a, b in request.preempted_us),
+        )  # fmt: skip
+
+    def facts(self):
+        return Engine(
+            run=self.run, host="node-a", pid=self._pid(0), dp_rank=self.dp_rank,
+            id_key=ID_KEY.hex(), max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens, kv_tokens=self.kv_tokens,
+            kv_blocks=self.kv_tokens // BLOCK_TOKENS, kv_block_tokens=BLOCK_TOKENS,
         )  # fmt: skip
 
     def save(self, folder, old):
@@ -392,16 +429,12 @@ class Simulation:
         if not old:
             ended = sorted(self.all_requests, key=lambda request: request.chunks_us[-1])
             series["scheduler", pid] = self.rows
-            series["requests", pid] = map(self._request_row, ended)
+            series["requests", pid] = map(self.request_row, ended)
+            if self.deliveries:
+                series["deliveries", pid] = self.deliveries
             for sample in self.samples:
                 series["host", sample.pid].append(sample)
-            engine = Engine(
-                run=self.run, host="node-a", pid=pid, dp_rank=self.dp_rank, id_key=ID_KEY.hex(),
-                max_num_seqs=self.max_num_seqs, max_num_batched_tokens=self.max_num_batched_tokens,
-                kv_blocks=self.kv_tokens // BLOCK_TOKENS, kv_block_tokens=BLOCK_TOKENS,
-                kv_tokens=self.kv_tokens,
-            )  # fmt: skip
-            (folder / f"engine-node-a-{pid}.json").write_text(json.dumps(engine.model_dump()))
+            (folder / f"engine-node-a-{pid}.json").write_text(self.facts().model_dump_json())
         for (name, writer), rows in series.items():
             lines = msgspec.json.Encoder().encode_lines(list(rows))
             (folder / f"{name}-node-a-{writer}.jsonl").write_bytes(lines)

@@ -16,6 +16,7 @@ from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
 from vllm_probe.formats.rollup import encode_line
 from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.ledger.ledger import Ledger
 from vllm_probe.rollups.forwards import ForwardRoller
 from vllm_probe.rollups.samples import GpuRoller, HostRoller
 from vllm_probe.rollups.steps import StepRoller
@@ -76,6 +77,7 @@ class Replica:
     def write(self, directory, times_us, *, raw=False, rollups=True):
         """The launch folder. Without `rollups` it is as the first release wrote it."""
         lines, rollers = defaultdict(list), {}
+        ledger, engine = Ledger(lambda step: None), None
         for series, pid, row in self.rows(times_us):
             if raw:
                 lines[series, pid].append(encode(series, row))
@@ -83,7 +85,13 @@ class Replica:
                 if (series, pid) not in rollers:
                     keep = lines[layout.ROLLUPS, pid].append
                     rollers[series, pid] = ROLLERS[series](lambda r, k=keep: k(encode_line(r)), pid)
-                rollers[series, pid].add([row])
+                rows = [row]
+                if series == layout.SCHEDULER:
+                    ledger.add_steps(rows)
+                    rows, engine = ledger.settle(row.monotonic_us), rollers[series, pid]
+                rollers[series, pid].add(rows)
+        if engine:
+            engine.add(ledger.settle())
         for roller in rollers.values():
             roller.flush()
         folder = self.write_launch(directory)

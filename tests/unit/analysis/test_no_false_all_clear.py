@@ -254,7 +254,7 @@ def test_files_beside_their_copies_count_once(healthy, pruned):
     [
         ({}, None),
         ({"pause": ("gap", 150.0, 1.5)}, "gap"),
-        ({"pause": ("forward", 150.0, 1.5)}, "gap"),
+        ({"pause": ("forward", 150.0, 1.5)}, "slow_forward"),
         ({"pause": ("suspended", 150.0, 1.5)}, "gap"),
         (
             {"long_every": 900, "long_tokens": 30_000, "max_num_batched_tokens": 32_768},
@@ -319,7 +319,7 @@ class TestFrozenApiServer:
         found = summary(served.folder)
         assert found["inter_token"][name] == pytest.approx(served.inter_token_ms(share), abs=0.01)
         assert found["first_token"][name] == pytest.approx(served.first_token_ms(share), abs=0.01)
-        assert found["findings"][0]["kind"] == "stalls"
+        assert found["findings"][0]["kind"] == "api_server"
 
     def test_why_has_the_whole_time(self, served):
         request = max(served.requests, key=lambda request: request.total_ms)
@@ -344,4 +344,4 @@ class TestFrozenApiServer:
     def test_rollups_keep_it(self, served):
         found = summary(roll_up(served.folder))
         assert found["inter_token"]["max_ms"] == pytest.approx(served.inter_token_ms(1), rel=0.03)
-        assert found["findings"][0]["kind"] == "stalls"
+        assert found["findings"][0]["kind"] == "api_server"

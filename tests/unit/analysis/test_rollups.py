@@ -137,6 +137,7 @@ def test_the_summary_from_rollups_has_the_keys_and_figures_of_that_from_raw_reco
     assert coarse.keys() == exact.keys()
     for key in ("records", "runs", "gpus"):
         assert coarse[key] == exact[key]
+    assert coarse["scheduler"].pop("limit") == exact["scheduler"].pop("limit")
     for key in ("inter_token", "first_token", "scheduler"):
         assert coarse[key] == pytest.approx(exact[key], rel=0.02)
     for phase, row in exact["phases"].items():

@@ -7,7 +7,7 @@ import pytest
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.engine_model import simulate
 from tests.unit.analysis.workload import START_US, command, stall, summary, write_jsonl
-from vllm_probe.analysis import advice
+from vllm_probe.causes import CAUSES
 from vllm_probe.wording import iso_time
 
 CASES = {
@@ -30,7 +30,7 @@ def test_a_planted_cause_is_the_first_finding_and_latency_is_the_clients(kind, o
     served = simulate(tmp_path, overlap=overlap, **knobs)
     result = summary(served.folder)
     first = problems(result)[0]
-    assert (first["kind"], result["verdict"]) == (kind, advice.HEADLINES[kind])
+    assert (first["kind"], result["verdict"]) == (kind, CAUSES[kind].headline)
     assert advised in first["advice"]
     assert first["evidence"]
     assert result["scheduler"]["preemptions"] == served.preemptions
@@ -70,7 +70,7 @@ def test_the_first_releases_records_show_prefill_interference(tmp_path):
 def test_an_old_healthy_run_says_what_it_cannot_show(tmp_path):
     verdict = summary(simulate(tmp_path, old=True).folder)["verdict"]
     assert verdict.startswith("Healthy, as far as this input shows.")
-    assert verdict.endswith("It has no record of the queue, preemptions or waits for a CPU.")
+    assert all(name in verdict for name in ("queue", "preemptions", "a CPU", "API server"))
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -190,24 +190,3 @@ def test_stalls_takes_the_times_that_summary_takes(options, places, tmp_path):
     write_jsonl(folder / "stalls-node-a-90.jsonl", [early, late])
     rows = json.loads(command("stalls", folder, *options, "--json").stdout)["rows"]
     assert [row["where"] for row in rows] == places
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (
-            advice.prefill_interference({"max_num_batched_tokens": 2048, "max_num_seqs": 1024}),
-            "Try --long-prefill-token-threshold 512",
-        ),
-        (
-            advice.queueing({"max_num_seqs": 8}, "max_num_seqs", 40, 0.95, 8),
-            "Raising --max-num-seqs (now 8) alone would cause preemption",
-        ),
-        (advice.queueing({"max_num_seqs": 8}, "max_num_seqs", 40, 0.3, 8), "--max-num-seqs 24 "),
-        (advice.preemption({"gpu_memory_utilization": 0.5}), "utilization 0.95 (now 0.5)"),
-        (advice.preemption({"num_gpu_blocks_override": 12}, 2, 8), "override 48 (now 12)"),
-    ],
-)
-def test_advice_is_a_value_that_vllm_accepts_and_that_helps(text, expected):
-    assert expected in text
-    assert "The price" in text

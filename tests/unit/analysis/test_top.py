@@ -12,11 +12,13 @@ from tests.rig import ProbedWorker
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.workload import RUN, command
 from vllm_probe.agent.metrics.exposition import StateCollector
-from vllm_probe.analysis.advice import HEADLINES
 from vllm_probe.analysis.render.top import screen
 from vllm_probe.analysis.top import Server, Snapshot, history
+from vllm_probe.causes import CAUSES
 from vllm_probe.formats.scheduler import Engine
 from vllm_probe.timing.clocks import HostClock
+
+HEADLINES = {kind: cause.headline for kind, cause in CAUSES.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,7 @@ def serve(worker, **knobs):
     worker.step(bool)
     for row in simulation.rows:
         exporter.keep_step(row, 0)
+        worker.agent.peers.own.segment.forward_us.put(row.step, 8000)
     worker.save()
     worker.metric("requests")
     return simulation, StateCollector(worker.agent.readings, pytest.fail).text()
@@ -82,10 +85,10 @@ def view(*snapshots, name="a"):
         ({}, "Healthy: nothing holds tokens up for long.", ""),
         (planted.LONG_PROMPTS, HEADLINES["prefill_interference"], "(now 8192)"),
         (planted.FEW_BLOCKS, HEADLINES["preemption"], "--kv-cache-dtype"),
-        (planted.FEW_SEQS, HEADLINES["queueing"], "--max-num-seqs 4 (now 2)"),
-        (planted.GAP, HEADLINES["gap"], "vllm-probe stalls"),
+        (planted.FEW_SEQS, HEADLINES["queueing"], "--max-num-seqs 32 (now 2)"),
+        (planted.GAP, HEADLINES["gap"], "no forward ran"),
         # One freeze, which is under the share that makes a cause a finding.
-        ({"requests": 600, "pause": ("gap", 10.0, 1.5)}, HEADLINES["gap"], "at least 1.50 s"),
+        ({"requests": 600, "pause": ("gap", 10.0, 1.5)}, HEADLINES["gap"], "no forward ran"),
     ],
 )
 def test_the_present_finding_is_at_the_top_in_80_columns(worker, knobs, headline, advised):
@@ -99,8 +102,8 @@ def test_the_present_finding_is_at_the_top_in_80_columns(worker, knobs, headline
 @pytest.mark.parametrize(
     ("blocks", "share", "advised"),
     [
-        ("20", "0.9", "Try --num-gpu-blocks-override 40 (now 20)"),
-        ("None", "0.5", "Try --gpu-memory-utilization 0.95 (now 0.5)"),
+        ("20", "0.9", "Leave out --num-gpu-blocks-override (now 20)"),
+        ("None", "0.5", "Leave out --gpu-memory-utilization (now 0.5)"),
         ("None", "None", "Try --kv-cache-dtype fp8 (now auto)"),
     ],
 )
@@ -134,7 +137,9 @@ def test_a_finding_ends_when_its_period_has_passed(worker):
 
 def test_an_engine_with_no_step_is_stuck(url):
     text = command("top", url(b'vllm_probe_no_step_seconds{dp_rank="0"} 24\n')).stdout
-    assert text.startswith(f"{HEADLINES['stuck']}\nThe last step ended 24 s ago")
+    assert text.startswith(
+        "The server is stuck: it gives no tokens.\nNo step has finished for 24 s"
+    )
 
 
 def test_a_server_that_is_not_recording_is_not_called_healthy():

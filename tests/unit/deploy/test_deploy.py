@@ -15,9 +15,9 @@ from tests.unit.analysis.replica_model import Replica, Traffic, slower
 from vllm_probe.agent.metrics.catalogue import METRICS, PREFIX, PROCESS_LABELS, SHAPE_METRICS
 from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.agent.metrics.forwards import count_automatic, forward_seconds
-from vllm_probe.analysis.advice import DELAY_SHARES
 from vllm_probe.analysis.summary.gpus import SLOWER_CLOCK_RATIO, THROTTLED_SHARE
 from vllm_probe.analysis.summary.late_rank import LATE_SHARE, MIN_LATE_MS
+from vllm_probe.causes import CAUSES
 from vllm_probe.formats import layout
 from vllm_probe.settings import VARIABLES
 
@@ -130,13 +130,7 @@ def delayed(cause, share, request_s=600):
     ]
 
 
-CAUSE_ALERTS = {
-    "prefill_interference": "VllmPrefillInterference",
-    "preemption": "VllmKvCacheTooSmall",
-    "queueing": "VllmQueueing",
-    "host_contention": "VllmHostContention",
-    "gap": "VllmEnginePauses",
-}
+CAUSE_ALERTS = {kind: cause.alert for kind, cause in CAUSES.items() if not cause.test}
 
 
 def at_the_summarys_limits(times):
@@ -161,12 +155,17 @@ SCENARIOS = {
     **{
         f"{cause} at {times} of the summary's limit": (
             alert,
-            delayed(cause, times * DELAY_SHARES[cause]),
+            delayed(cause, times * CAUSES[cause].share),
             {3: [], 20: [0] * (times > 1)},
         )
         for cause, alert in CAUSE_ALERTS.items()
         for times in (0.95, 1.05)
     },
+    "one freeze": (
+        "VllmStreamFroze",
+        [*delayed("gap", 0.001), series("freezes_total", "0x9 1x30", cause="gap")],
+        {9: [], 10: [0], 20: []},
+    ),
     "a nearly idle server": ("VllmQueueing", delayed("queueing", 0.5, request_s=1), {20: []}),
     "no step": (
         "VllmEngineStuck",

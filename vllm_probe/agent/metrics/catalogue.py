@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_probe.causes import CAUSES
+from vllm_probe.causes.flags import Flags
+
 PREFIX = "vllm_probe_"
 # On every series. The ranks are empty for a process that is not a worker.
 PROCESS_LABELS = ("model_name", "tp_rank", "pp_rank", "dp_rank")
@@ -73,10 +76,27 @@ METRICS = {
     "first_token_seconds": Metric("histogram", "From a request's arrival to its first token."),
     "inter_token_seconds": Metric("histogram", "Time between two tokens of a request."),
     "output_tokens_total": Metric("counter", "Tokens generated, without rejected drafts."),
-    "request_seconds_total": Metric("counter", "Time that requests have spent in the engine."),
+    "request_seconds_total": Metric("counter", "Time that requests have spent in the server."),
     "delay_seconds_total": Metric(
-        "counter", "The part of that time that a cause is estimated to have cost.", ("cause",), 6
+        "counter", "The part of that time that a cause cost.", ("cause",), len(CAUSES)
     ),
+    "delay_reason_seconds_total": Metric(
+        "counter", "The same, by the cause's reason.", ("cause", "reason"), 3 * len(CAUSES)
+    ),
+    "delay_state_total": Metric(
+        "counter",
+        "The same, times a figure of the engine's state meanwhile.",
+        ("cause", "reason", "figure"),
+        2 * len(CAUSES),
+    ),
+    "freezes_total": Metric(
+        "counter", "Times that a cause stopped a stream for a second.", ("cause",), len(CAUSES)
+    ),
+    "advice_info": Metric(
+        "gauge", "The flag to change against a cause, lately.", ("cause", "flag"), len(CAUSES)
+    ),
+    "flags_info": Metric("gauge", "The settings that advice depends on.", Flags.__struct_fields__),
+    "step_seconds_total": Metric("counter", "Time in which the engine had requests."),
     "queued_seconds_total": Metric(
         "counter", "Time that requests waited in the queue, by what kept them out.", ("limit",), 4
     ),

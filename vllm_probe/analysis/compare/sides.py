@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from vllm_probe.analysis.advice import DELAY_SHARES
 from vllm_probe.analysis.history import sections
 from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.database import Row
-from vllm_probe.analysis.read.engine import make_host_samples
 from vllm_probe.analysis.read.failures import Failure, find_failures
 from vllm_probe.analysis.read.history import Part
+from vllm_probe.analysis.read.raw_reader import raw_reader
+from vllm_probe.analysis.read.reader import findings_of, flags_of
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.summary import delays, urgency
+from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.summary.latency import measure_latency
 from vllm_probe.analysis.summary.scope import Scope, measure_scope
+from vllm_probe.causes import CAUSES
 from vllm_probe.causes.finding import Finding
 
 # The new host is busy if its workers waited for a CPU for this much more of their time.
@@ -36,12 +37,12 @@ class Side:
 
     @classmethod
     def of_records(cls, part: Part, recording: Recording) -> "Side":
-        findings = sorted(delays.section(recording).findings, key=urgency)
+        reader = raw_reader(recording)
         return cls(
             measure_scope(recording),
             measure_latency(recording),
-            _cpu_wait_share(recording),
-            findings,
+            reader.totals.cpu_wait_share,
+            findings_of(reader),
             [failure for failure in recording.failures if not failure.restarted],
             _not_recorded(part),
         )
@@ -49,19 +50,19 @@ class Side:
     @classmethod
     def of_rollups(cls, part: Part) -> "Side":
         totals = Totals(part.rollups, losses=part.losses)
-        launch = part.launches[-1].launch if part.launches else None
+        reader = RollupReader(part.rollups, flags_of(part.inputs))
         return cls(
             sections.measure_scope(totals, part, part.notes),
             totals.latency(),
-            totals.cpu_wait_share,
-            sections.delays(totals, launch.flags if launch else {}).findings,
+            reader.totals.cpu_wait_share,
+            findings_of(reader),
             # A run is not judged by the launches that came before it.
             find_failures(replace(part.inputs, directories=[]), part.period),
             _not_recorded(part),
         )
 
     def is_busier_than(self, other: "Side") -> bool:
-        least = max(DELAY_SHARES["host_contention"], (other.cpu_wait_share or 0) + _BUSIER_SHARE)
+        least = max(CAUSES["host_contention"].share, (other.cpu_wait_share or 0) + _BUSIER_SHARE)
         return (self.cpu_wait_share or 0) >= least
 
     def as_json(self) -> Row:
@@ -71,19 +72,3 @@ class Side:
 
 def _not_recorded(part: Part) -> list[str]:
     return [spot.text for spot in find_blind_spots(part.inputs.folders) if spot.no_records]
-
-
-def _cpu_wait_share(recording: Recording) -> float | None:
-    """Of each engine's worker that lost most, as rollups give it."""
-    make_host_samples(recording)
-    share: float | None = recording.database.value("""
-        WITH workers AS (
-            SELECT run, dp_rank, sum(period_us) AS measured_us,
-                sum(greatest(cpu_wait_us, least(coalesce(throttled_us, 0),
-                    period_us - suspended_us - coalesce(cpu_us, 0)))) AS lost_us
-            FROM host_samples WHERE role = 'worker' AND cpu_wait_us IS NOT NULL
-            GROUP BY run, dp_rank, host, pid
-            QUALIFY row_number() OVER (PARTITION BY run, dp_rank ORDER BY lost_us DESC) = 1
-        )
-        SELECT sum(lost_us) / nullif(sum(measured_us), 0) FROM workers""")
-    return share and min(1, share)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from vllm_probe.analysis import advice
 from vllm_probe.analysis.history.baseline import Change, RegionChange
 from vllm_probe.analysis.history.captures import Captured
 from vllm_probe.analysis.history.totals import Totals
@@ -13,6 +12,7 @@ from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.late_rank import is_late
 from vllm_probe.analysis.summary.region_names import region_name
+from vllm_probe.causes.host_contention import more_cpu
 from vllm_probe.formats.rollup import Phase
 from vllm_probe.wording import date_and_time, milliseconds, setting_value
 
@@ -78,7 +78,7 @@ def _busy_host(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
     throttled = slow.is_throttled
     reason = "Its container reached its CPU limit" if throttled else "Its host is busy"
     text = f"{reason}: the worker waited for a CPU for {share:.0%} of the time that it had work."
-    return Cause("busy_host", text, advice.host_contention(throttled))
+    return Cause("busy_host", text, more_cpu(throttled))
 
 
 def _slow_gpu(slow: Totals, usual: Sequence[Totals]) -> Cause | None:

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import msgspec
 
-from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.history import worst
 from vllm_probe.analysis.history.causes import latest_rank
 from vllm_probe.analysis.history.totals import Totals, all_batches, quantiles
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import Part
+from vllm_probe.analysis.read.reader import Reader
 from vllm_probe.analysis.summary import (
     Summary,
     batch_sizes,
+    delays,
     gpus,
     latency,
     phases,
@@ -25,7 +25,6 @@ from vllm_probe.analysis.summary import (
     scope,
 )
 from vllm_probe.analysis.summary.batch_sizes import SizeBand
-from vllm_probe.analysis.summary.delay_totals import DelayTotals
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Visibility
@@ -46,7 +45,7 @@ class _RegionQuantiles(regions.RegionTime):
 def from_rollups(
     recent: Summary,
     part: Part,
-    flags: Flags,
+    reader: Reader,
     said: Visibility | None,
     notes: list[str],
 ) -> Summary:
@@ -61,13 +60,14 @@ def from_rollups(
     by_phase = _phases(pooled, workers)
     rank_rows = _ranks(totals, workers)
     run_rows = _runs(workers, by_phase.main)
+    engines = {(s.run, s.dp_rank) for s in totals.by_source(layout.SCHEDULER)}
     return replace(
         recent,
         scope=scope.describe(measure_scope(totals, part, notes)),
         runs=runs.describe(run_rows, len(run_rows)),
         latency=latency.describe(totals.latency()),
-        delays=delays(totals, flags),
-        scheduler=scheduler.describe(_scheduler(totals)),
+        delays=delays.section(reader),
+        scheduler=scheduler.describe(totals.steps, len(engines)),
         phases=phases.describe(by_phase, recent.limits.data.bound),
         batch_sizes=batch_sizes.describe(_batch_sizes(pooled, by_phase)),
         regions=_regions(pooled, by_phase, said),
@@ -225,61 +225,3 @@ def measure_scope(totals: Totals, part: Part, notes: list[str]) -> scope.Scope:
         lost=[lost.as_json() for lost in totals.losses],
         notes=[coarse.text, *notes],
     )
-
-
-def _scheduler(totals: Totals) -> Row | None:
-    steps = totals.steps
-    if not steps.interval_us:
-        return None
-    same = ("steps", "preemptions", "max_running", "max_waiting", "max_kv_usage")
-    same_too = ("prompt_tokens", "cached_tokens", "drafts", "accepted_drafts")
-    shares = {
-        "mean_running": steps.running_us,
-        "mean_waiting": sum(steps.queued_us.values()),
-        "mean_kv_usage": steps.kv_usage_us,
-        "own_share": steps.own_us,
-    }
-    return (
-        {name: getattr(steps, name) for name in same + same_too}
-        | {name: round(us / steps.interval_us, 6) for name, us in shares.items()}
-        | {
-            "own_ms": round(steps.own_us / steps.steps / 1000, 6),
-            "grammar_ms": round(steps.grammar_us / steps.steps / 1000, 6),
-            "engines": len({(s.run, s.dp_rank) for s in totals.by_source(layout.SCHEDULER)}),
-        }
-    )
-
-
-def delays(totals: Totals, flags: Flags) -> Section:
-    steps, host = totals.steps, totals.host
-    queued_s = {limit: us / 1e6 for limit, us in steps.queued_us.items()}
-    if not (request_s := steps.running_us / 1e6 + sum(queued_s.values())):
-        return Section({"delays": None})
-    costs_s = {
-        "prefill_interference": steps.delay_us.get("prefill", 0) / 1e6,
-        "preemption": queued_s.get("kv_cache", 0),
-        "queueing": sum(s for limit, s in queued_s.items() if limit != "kv_cache"),
-        "host_contention": steps.running_us / 1e6 * (totals.cpu_wait_share or 0),
-        "gap": steps.delay_us.get("gap", 0) / 1e6,
-        "stalls": totals.api_delays.added.total_ms / 1000,
-    }
-    tokens = steps.delaying_tokens_us / max(steps.delay_us.get("prefill", 0), 1)
-    longest_s, suspended = worst.longest_waits_s(totals)
-    delayed = DelayTotals(
-        request_s,
-        costs_s,
-        steps.preemptions,
-        queued_s,
-        totals.is_throttled,
-        prefill_tokens=tokens,
-        longest_s=longest_s,
-        suspended=suspended,
-    )
-    found = [
-        replace(finding, evidence=worst.evidence(steps, finding.kind))
-        for finding in delayed.findings(flags)
-    ]
-    known: Row = {kind: round(s, 6) for kind, s in delayed.costs_by_finding().items()}
-    known |= {} if host else {"host_contention": None}
-    known |= {} if totals.api_delays.max_late_us else {"stalls": None}
-    return Section({"delays": {"request_s": round(request_s, 6), "cost_s": known}}, found)

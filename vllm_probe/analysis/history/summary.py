@@ -9,7 +9,9 @@ from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History, Part, as_selection, extent
 from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import Progress, Recording, load
+from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.read.selection import Period, Selection, Window
 from vllm_probe.analysis.read.spans import Span, Spans
 from vllm_probe.analysis.summary import Summary, incidents, summarize
@@ -89,10 +91,11 @@ def _summarize_rollups(part: Part, recording: Recording) -> Summary:
         recent = replace(
             recent, limits=Section(recent.limits.data), ranks=Section(recent.ranks.data)
         )
-    summary = from_rollups(recent, part, recording.flags, recording.visibility, notes)
     whole = replace(
         recording, inputs=part.inputs, window=Window(part.period), held=extent(part.rollups)
     )
+    reader = RollupReader(part.rollups, flags_of(part.inputs), whole.stalls)
+    summary = from_rollups(recent, part, reader, recording.visibility, notes)
     # Rollups also show the rows that they skip.
     whole.losses = part.losses
     recording.notes = summary.scope.data.notes

@@ -22,6 +22,7 @@ from vllm_probe.formats.rollup import (
     Steps,
 )
 from vllm_probe.formats.sketch import Sketch
+from vllm_probe.ledger.step import is_throttled
 from vllm_probe.rollups.merging import merge, total
 
 # A host sample's own length is in its rollup's end, so a smaller change cannot be told.
@@ -114,7 +115,7 @@ class Totals:
     @property
     def is_throttled(self) -> bool:
         """Whether the cgroup's limit, and not other work, caused most of the waits for a CPU."""
-        return bool(self.host and self.host.throttled_us >= self.host.cpu_wait_us / 2)
+        return bool(self.host and is_throttled(self.host.throttled_us, self.host.cpu_wait_us))
 
     @cached_property
     def gpus(self) -> list[gpus.Gpu]:

@@ -6,25 +6,17 @@ from vllm_probe.analysis.history.totals import Totals
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
 from vllm_probe.formats.record import Record
-from vllm_probe.formats.rollup import HostTimes, Source, Steps, Worst
-from vllm_probe.formats.scheduler import SchedulerStep
-from vllm_probe.ledger.slow_rule import slow_from_s
-from vllm_probe.stalls.suspension import SUSPENDED_FROM_S
+from vllm_probe.formats.rollup import HostTimes, Source, Worst
 from vllm_probe.wording import (
     STEP_CAUSES,
-    counted,
     date_and_time,
-    describe_prefill,
-    duration,
     milliseconds,
     whole,
 )
 
 _SHOWN = 10
-_CAUSES = {"prefill_interference": "prefill", "gap": "gap"}
 
 
 def section(totals: Totals, workers: list[Source], phase: str | None) -> Section:
@@ -55,12 +47,8 @@ def section(totals: Totals, workers: list[Source], phase: str | None) -> Section
             for row in rows
         ],
     )
-    facts = [
-        f"The longest wait for a token began at {text}" for text in long_waits(totals.steps)[:1]
-    ]
-    found = [Finding("slow_forward", text, problem=False) for text in facts]
     # Rollups do not count slow steps by phase.
-    return Section({"slowest": rows, "slow_steps": None if phase else counts}, found, table)
+    return Section({"slowest": rows, "slow_steps": None if phase else counts}, table=table)
 
 
 def slow_forwards(totals: Totals, workers: list[Source]) -> list[Row]:
@@ -119,54 +107,3 @@ def _was_suspended(totals: Totals, source: Source, worst: Worst) -> bool:
         if rollup.first_us <= worst.time_unix_us <= rollup.last_us
         and (rollup.series, rollup.source.run) == (layout.HOST, source.run)
     )
-
-
-def longest_waits_s(totals: Totals) -> tuple[dict[str, float], bool]:
-    """The longest that each cause kept a stream waiting, and whether a process was suspended.
-
-    A freeze is a finding however small its share of a long period.
-    """
-    steps, kinds = totals.steps, {cause: kind for kind, cause in _CAUSES.items()}
-    longest = dict.fromkeys(_CAUSES, 0.0) | {"stalls": totals.api_delays.max_late_us / 1e6}
-    usual_s = (steps.token_gaps.quantile_ms(0.5) or 0) / 1000
-    for rollup in (r for own in totals.by_source(layout.SCHEDULER).values() for r in own):
-        own = rollup.read(Steps)
-        for each in own.worst:
-            longest[kinds[each.cause]] = max(longest[kinds[each.cause]], each.excess_ms / 1000)
-        # A rollup keeps no step for a preempted request's wait, or for one in its first steps.
-        gap_s, kept_s = own.token_gaps.max_ms / 1000, [each.ms / 1000 for each in own.worst]
-        if gap_s >= slow_from_s(usual_s) and max(kept_s, default=0) < 0.9 * gap_s:
-            kind = "preemption" if steps.preemptions and "kv_cache" in own.queued_us else "gap"
-            longest[kind] = max(longest.get(kind, 0), gap_s - usual_s)
-    hosts = (r.read(HostTimes) for own in totals.by_source(layout.HOST).values() for r in own)
-    suspended = any(times.suspended_us for times in hosts)
-    # A suspension holds up a request that has had no token yet, too. The shortest seen is a freeze.
-    longest["gap"] = max(longest["gap"], SUSPENDED_FROM_S * suspended)
-    return longest, suspended
-
-
-def evidence(steps: Steps, kind: str) -> list[str]:
-    """For the finding of this kind."""
-    if kind in ("queueing", "preemption"):
-        return [
-            f"At most {counted(steps.max_waiting, 'request')} waited, and the KV cache was at most "
-            f"{steps.max_kv_usage:.0%} full."
-        ]
-    return long_waits(steps, _CAUSES[kind])[:3] if kind in _CAUSES else []
-
-
-def long_waits(steps: Steps, cause: str | None = None) -> list[str]:
-    """The longest waits of streams for a token, as sentences."""
-    found = []
-    for worst in steps.worst:
-        if cause in (None, worst.cause):
-            step = msgspec.json.decode(worst.row, type=SchedulerStep)
-            during = "in a pause"
-            if worst.cause == "prefill":
-                tokens = step.prefill_tokens
-                during = f"beside {describe_prefill(tokens) if tokens else 'a prefill'}"
-            found.append(
-                f"{date_and_time(worst.time_unix_us, seconds=True)}: "
-                f"{counted(step.streams, 'request')} waited {duration(worst.ms)} {during}."
-            )
-    return found

@@ -4,7 +4,7 @@ The scheduler's rows give it, with the forward's time from the workers' records.
 has none, as in a log or an older folder, the records alone do, and what they cannot say is NULL.
 """
 
-from vllm_probe.analysis.read.engine import make_scheduler
+from vllm_probe.analysis.read.engine import has_table, make_scheduler
 from vllm_probe.analysis.read.recording import Recording
 
 # A phase's first forward runs cold only if it is among this many at a launch's start.
@@ -26,7 +26,7 @@ SELECT DISTINCT run, dp_rank, pp_rank, step FROM (
 _STAGES = """
 CREATE VIEW stage_forwards AS
 SELECT run, dp_rank, pp_rank, step, engine_step, phase, time_unix_us, steady_us, requests,
-    prefill_tokens, decode_tokens, context_len,
+    prefill_tokens, decode_tokens, context_len, decode_context, prefill_attention,
     (1000 * step_ms(forward_ms, sample_gap_ms))::BIGINT AS forward_us,
     (1000 * coalesce(device_gap_ms, greatest(
         host_gap_since_previous_flush_ms + host_model_start_to_flush_ms - forward_ms, 0
@@ -48,7 +48,8 @@ SELECT run, dp_rank, step, forward_step, true AS from_scheduler,
     time_unix_us + elapsed_us AS end_unix_us, steady_us AS began_us, forward_ms,
     requests, prefill_tokens, decode_tokens, context_len, running, waiting, kv_usage, "limit",
     preemptions, streams, if(streams > 0, token_gap_us / 1000, NULL) AS token_gap_ms,
-    len(resumed_gaps_us) AS resumed
+    len(resumed_gaps_us) AS resumed, list_max(resumed_gaps_us) AS resumed_us, decode_context,
+    prefill_attention, steady_us - monotonic_us AS offset_us
 FROM all_scheduler LEFT JOIN worked USING (run, dp_rank, step)
 """
 
@@ -89,7 +90,7 @@ WITH own AS (
 SELECT run, dp_rank, step, step AS forward_step, false AS from_scheduler, start_us, end_us,
     time_unix_us + end_us - steady_us AS end_unix_us, start_us AS began_us,
     (forward_us + coalesce(earlier_us, 0)) / 1000 AS forward_ms,
-    requests, prefill_tokens, decode_tokens, context_len,
+    requests, prefill_tokens, decode_tokens, context_len, decode_context, prefill_attention,
     if(decode_tokens IS NULL, NULL, greatest(decoding, 0)) AS streams,
     if(streams > 0, (end_us - least(start_us, entered_us)) / 1000, NULL) AS token_gap_ms
 FROM begun
@@ -97,6 +98,8 @@ FROM begun
 
 
 def make_engine_steps(recording: Recording) -> None:
+    if has_table(recording, "engine_steps"):
+        return
     make_scheduler(recording)
     database = recording.database
     database.run(f"{_COLD}; {_STAGES}; CREATE TABLE engine_steps AS {_FROM_SCHEDULER}")

@@ -97,6 +97,8 @@ class Recording:
     clocks: Clocks
     notes: list[str]
     logged_failures: list[Failure]
+    # raw_reader.py keeps its result here.
+    reader: object = None
 
     @property
     def sampled(self) -> bool:

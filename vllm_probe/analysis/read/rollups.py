@@ -7,9 +7,10 @@ release, has only such rows.
 import math
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BytesIO
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,17 @@ from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import Inputs, newer_format
 from vllm_probe.analysis.read.records import RecordFinder
+from vllm_probe.analysis.read.unsaved_steps import Files, settle
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.reading import UnreadableError, parse_saved
 from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
+from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.rollup import DAMAGED, NEWER, Rollup, Source, decode_lines
 from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.formats.stall import Stall
 from vllm_probe.rollups.forwards import Forward, ForwardRoller, with_facts
 from vllm_probe.rollups.merging import counted_once
 from vllm_probe.rollups.roller import Roller
@@ -57,6 +61,7 @@ _AUTOMATIC, _ANY_RECORD = msgspec.json.Decoder(_Automatic), msgspec.json.Decoder
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     layout.SCHEDULER: msgspec.json.Decoder(SchedulerStep),
     layout.HOST: msgspec.json.Decoder(HostSample),
+    layout.REQUESTS: msgspec.json.Decoder(RequestRow),
     layout.DELIVERIES: msgspec.json.Decoder(Delivery),
 }
 
@@ -98,13 +103,13 @@ def completed(inputs: Inputs, folder: Path, saved: Saved) -> list[Rollup]:
     """The saved rollups, and those of the raw rows that they leave out."""
     rollups = [rollup for own in saved.values() for rollup in own]
     raw = _raw_files(inputs, folder)
-    for process, series in sorted(raw.keys() | saved.keys()):
-        own, files = saved.get((process, series), []), raw.get((process, series), [])
+    for process, series in sorted(key for key in raw.keys() | saved.keys() if key[1] in _ROLLERS):
+        own = saved.get((process, series), [])
         edges = [-1, *(edge for rollup in own for edge in (rollup.after, rollup.last)), math.inf]
         for number, (after, last) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
             if after == last:
                 continue
-            rollups += _roll_files(series, process, files, int(after), last, own[:number][-1:])
+            rollups += _roll_files(series, process, raw, int(after), last, own[:number][-1:])
     return rollups
 
 
@@ -133,11 +138,11 @@ def _process(path: Path) -> str:
     return match[0] if (match := _PROCESS.match(name)) else name
 
 
-def _raw_files(inputs: Inputs, folder: Path) -> dict[tuple[str, str], list[Path]]:
+def _raw_files(inputs: Inputs, folder: Path) -> Files:
     own = Inputs([folder], left_out=inputs.left_out)
     return {
         (process, series): list(paths)
-        for series in _ROLLERS
+        for series in (*_ROLLERS, layout.REQUESTS, layout.STALLS)
         for process, paths in groupby(sorted(own.series(series), key=_written), _process)
     }
 
@@ -149,11 +154,11 @@ def _written(path: Path) -> tuple[str, float]:
 
 
 def _roll_files(
-    series: str, process: str, files: list[Path], after: int, last: float, before: list[Rollup]
+    series: str, process: str, raw: Files, after: int, last: float, before: list[Rollup]
 ) -> list[Rollup]:
     """Roll up the rows above `after`, up to `last`. `before` has the rollup that ends there."""
     needed: list[Path] = []
-    for path in reversed(files):
+    for path in reversed(raw.get((process, series), [])):
         first = _first_position(series, path) if after >= 0 or last < math.inf else 0
         if first is not None and first <= last:
             needed.append(path)
@@ -163,12 +168,19 @@ def _roll_files(
     rolling = _Rolling(series, int(digits) if digits.isdecimal() else 0, after, last)
     if before:
         rolling.source, rolling.time_us = before[0].source, before[0].last_us
+    rows: list[Any] = []
     for path in reversed(needed):
         for block in read_saved_blocks(path, Damage()):
             # Most of the first file is counted already.
             position = _position(series, block[block.rfind(b"\n", 0, -1) + 1 :])
             if position is None or position > after:
-                rolling.add(block.splitlines())
+                rows += rolling.rows(block.splitlines())
+            if series != layout.SCHEDULER:
+                rolling.add(rows)
+                rows = []
+    # A folder may hold a copy of a file.
+    if rows := sorted({row.step: row for row in rows}.values(), key=attrgetter("step")):
+        rolling.add(settle(rows, raw, _parse))
     return rolling.finish()
 
 
@@ -185,10 +197,10 @@ class _Rolling:
         self._rollers: dict[object, Roller[Any]] = {}
         self._made: list[Rollup] = []
 
-    def add(self, lines: list[bytes]) -> None:
+    def add(self, given: Iterable[Any]) -> None:
         position, after, last = self._kind.position, self._after, self._last
         rows = defaultdict(list)
-        for row in self._rows(lines):
+        for row in given:
             owner = self._owner(row)
             # A folder may hold a copy of a file. A log's rows have no such order.
             if max(after, self._reached if self._pid else after) < position(row) <= last:
@@ -211,7 +223,7 @@ class _Rolling:
             return row[0].run, row[0].host, row[0].pid, row[1].tp_rank
         return None
 
-    def _rows(self, lines: list[bytes]) -> Iterator[Any]:
+    def rows(self, lines: list[bytes]) -> Iterator[Any]:
         for line in lines:
             row = _parse(self._series, line)
             if isinstance(row, Record):
@@ -219,7 +231,8 @@ class _Rolling:
             # The monitor saves another process's suspension in its own file.
             elif isinstance(row, HostSample) and row.pid != self._pid:
                 continue
-            if row is not None and 0 <= self._kind.began_us(row) < _MAX_TIME_US:
+            facts = row[0] if isinstance(row, tuple) else row
+            if row is not None and 0 <= facts.time_unix_us < _MAX_TIME_US:
                 yield row
 
     def _forward(self, record: Record) -> Forward | None:
@@ -247,8 +260,8 @@ def _parse(series: str, line: bytes) -> Any:
                 return _AUTOMATIC.decode(line)
             except msgspec.ValidationError:
                 return _ANY_RECORD.decode(line)
-        if series == layout.GPU:
-            return parse_saved(GpuSample, line)
+        if series in (layout.GPU, layout.STALLS):
+            return parse_saved(GpuSample if series == layout.GPU else Stall, line)
         return _DECODERS[series].decode(line)
     except (msgspec.DecodeError, ValueError, RecursionError, UnreadableError):
         return None
@@ -258,6 +271,8 @@ def _position(series: str, line: bytes) -> int | None:
     row = _parse(series, line)
     if isinstance(row, Record):
         return row.forward_index
+    if isinstance(row, SchedulerStep):
+        return row.step
     return None if row is None else _ROLLERS[series].position(row)
 
 
@@ -279,11 +294,11 @@ def rollups_of_log(path: Path, notes: list[str]) -> list[Rollup]:
     def add(found: bytes, _writer: int) -> None:
         lines.extend(found.splitlines())
         if len(lines) >= _LINES_AT_ONCE:
-            rolling.add(lines)
+            rolling.add(rolling.rows(lines))
             lines.clear()
 
     finder = RecordFinder(add)
     finder.read(path, 0, None, lambda _: None)
-    rolling.add(lines)
+    rolling.add(rolling.rows(lines))
     notes += finder.damage.notes()
     return rolling.finish()

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from vllm_probe.analysis.advice import HEADLINES
 from vllm_probe.analysis.render import terminal
-from vllm_probe.analysis.summary import urgency
+from vllm_probe.analysis.summary import headline, urgency
 from vllm_probe.analysis.top import Engine
 from vllm_probe.analysis.top.counts import Counts
 from vllm_probe.wording import whole
@@ -50,12 +49,12 @@ def _verdict(engines: list[Engine]) -> Iterator[Line]:
         subject = f"{unread} of {len(engines)} servers" if several else "The server"
         yield f"{subject} cannot be read.", "bold red"
     for number, (engine, finding) in enumerate(found[: 1 + _MAX_OTHERS]):
-        headline = f"{engine.name}: " * several + HEADLINES[finding.kind]
+        verdict = f"{engine.name}: " * several + headline(finding)
         if number:
-            yield f"Also: {headline}", None
+            yield f"Also: {verdict}", None
         else:
             yield from (
-                (headline, "bold red"),
+                (verdict, "bold red"),
                 (finding.text, None),
                 (finding.advice or "", "bold"),
             )

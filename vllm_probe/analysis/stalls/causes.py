@@ -14,9 +14,9 @@ import msgspec
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.selection import Period
-from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.stalls.places import Found
 from vllm_probe.formats import layout
 from vllm_probe.formats.host import HostSample
@@ -31,8 +31,7 @@ _NAMES = {
 _SUSPENDED = b'"suspended_us"'
 _CAUSES = """
 SELECT run, dp_rank, forward_step, cause, held_tokens, streams FROM all_step_times
-WHERE cause IN $causes AND (run, dp_rank, forward_step) IN (
-    SELECT (run, dp_rank, step) FROM slow_forwards WHERE NOT compiling)
+WHERE cause IN $causes
 """
 
 
@@ -46,7 +45,7 @@ class _Step(msgspec.Struct):
 
 
 def rename_by_cause(stalls: list[Found], recording: Recording) -> list[Found]:
-    make_step_times(recording)
+    raw_reader(recording)
     steps = recording.database.read(_Step, _CAUSES, causes=list(_NAMES))
     by_forward = {(step.run, step.dp_rank, step.forward_step): step for step in steps}
     return [_renamed(stall, stall.forward and by_forward.get(stall.forward)) for stall in stalls]

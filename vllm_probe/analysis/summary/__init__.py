@@ -7,9 +7,9 @@ and the page only lay those out, so they cannot disagree.
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 
-from vllm_probe.analysis.advice import HEADLINES
 from vllm_probe.analysis.read.costs import fit_costs
 from vllm_probe.analysis.read.database import Row
+from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary import (
     all_reduce,
@@ -53,7 +53,25 @@ _UNSEEN = {
     "queueing": "the queue",
     "preemption": "preemptions",
     "host_contention": "waits for a CPU",
+    "api_server": "waits in the API server",
 }
+# The verdict, for the findings that causes/ does not make.
+_HEADLINES = {
+    "stuck": "The server is stuck: it gives no tokens.",
+    "crash": "The server failed or hung.",
+    "restarted": "The server failed, and was started again.",
+    "not_recording": "The probe is not recording some workers, so these figures leave them out.",
+    "unlike_runs": "This input mixes runs that are not alike, so its figures describe none.",
+    "all_reduce": "The links between the GPUs failed their check.",
+    "late_rank": "One rank is slower than its peers.",
+    "gpu": "A GPU is throttled, slow or faulty.",
+    "trend": "The same work has become slower than it was.",
+    "bound": "The GPU waits for the host, which limits the speed of decoding.",
+}
+
+
+def headline(finding: Finding) -> str:
+    return finding.headline or _HEADLINES.get(finding.kind, finding.text)
 
 
 def urgency(finding: Finding) -> tuple[bool, int, float, int]:
@@ -97,11 +115,6 @@ class Summary:
     @property
     def findings(self) -> list[Finding]:
         found = [finding for section in vars(self).values() for finding in section.findings]
-        # The tokens' waits give the API server's cost, and the holds of its loop give the reason.
-        if len(both := [each for each in found if each.kind == "stalls" and each.problem]) == 2:
-            waits, holds = both
-            found = [each for each in found if each not in both]
-            found.append(replace(waits, text=f"{holds.text} {waits.text}", advice=holds.advice))
         return sorted(found, key=urgency)
 
     @property
@@ -119,14 +132,13 @@ class Summary:
             return False
         scope = self.scope.data
         partial = scope.sampled or scope.lost or self.incidents.data["unknown_after"]
-        return True if self.delays.data["delays"] and not partial else None
+        return True if self.delays.data.delays and not partial else None
 
     @property
     def verdict(self) -> str:
         lost = self.scope.data.lost
         if problems := self.problems:
-            headline = HEADLINES.get(problems[0].kind, problems[0].text)
-            return headline + " Some data was lost, too." * bool(lost)
+            return headline(problems[0]) + " Some data was lost, too." * bool(lost)
         if lost:
             return (
                 "Data was lost, so this cannot say that all was well. No problem shows in the rest."
@@ -139,7 +151,7 @@ class Summary:
         if not self.healthy:
             lacks = "has only some" if self.scope.data.sampled else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
-        costs = self.delays.data["delays"]["cost_s"]
+        costs = self.delays.data.delays.cost_s
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
             names = " or ".join(filter(None, (", ".join(unseen[:-1]), unseen[-1])))
             return f"Healthy, as far as this input shows. It has no record of {names}."
@@ -166,7 +178,7 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
     with ThreadPoolExecutor(1) as pool:
         of_forwards = pool.submit(_forward_sections, beside, layers)
         judging = pool.submit(slow_steps.judge_steps, beside.database)
-        delayed = delays.section(recording)
+        delayed = delays.section(raw_reader(recording))
         sections = {
             "delays": delayed,
             "latency": latency.section(recording),
@@ -177,7 +189,7 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
         } | of_forwards.result()
         judging.result()
     several_runs = sections["scope"].data.runs > 1
-    slow = slow_steps.section(recording, several_runs, delayed.data["delays"])
+    slow = slow_steps.section(recording, several_runs)
     return Summary(slow_steps=slow, **sections)
 
 

@@ -1,61 +1,71 @@
 """Where the engine's time went, in parts that add up, and its longest steps."""
 
-from vllm_probe.analysis.read.database import Row
+from msgspec import Struct
+
+from vllm_probe.analysis.read.raw_reader import EngineTime, raw_reader
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.wording import (
-    STEP_CAUSES,
     describe_batch,
+    describe_step_cause,
     duration,
     milliseconds,
     percent,
     time_of_day,
 )
 
-_SHOWN = 5
-_PARTS = {
-    "decode_ms": "decoding",
-    "prefill_ms": "prefill",
-    "host_ms": "waits for a CPU",
-    "stall_ms": "stalls",
-}
-_LONGEST = f"""
-SELECT run, dp_rank, forward_step AS step, end_unix_us - end_us + start_us AS time_unix_us,
-    interval_ms, requests, streams, decode_tokens, prefill_tokens, held_tokens, cause
-FROM step_times ORDER BY interval_ms DESC, end_us, dp_rank LIMIT {_SHOWN}
+_LONGEST = """
+SELECT * REPLACE (forward_step AS step), end_unix_us - end_us + start_us AS time_unix_us
+FROM step_times ORDER BY interval_ms DESC, end_us, dp_rank LIMIT 5
 """
 
 
-def section(recording: Recording) -> Section:
-    make_step_times(recording)
-    sums = ", ".join(f"sum({name}) AS {name}" for name in _PARTS)
-    parts = recording.database.row(f"SELECT sum(interval_ms) AS total_ms, {sums} FROM step_times")
-    if not parts["total_ms"]:
-        return Section({"engine_time": None, "longest_steps": []})
-    longest = recording.database.rows(_LONGEST)
+class LongStep(Struct):
+    run: str
+    dp_rank: int
+    step: int | None
+    time_unix_us: int
+    interval_ms: float
+    requests: int | None
+    streams: int | None
+    decode_tokens: int | None
+    prefill_tokens: int | None
+    held_tokens: int | None
+    cause: str
+
+
+class EngineTimeData(Struct):
+    engine_time: EngineTime | None
+    longest_steps: list[LongStep]
+
+
+def section(recording: Recording) -> Section[EngineTimeData]:
+    time = raw_reader(recording).engine_time
+    if not time.total_ms:
+        return Section(EngineTimeData(None, []))
+    longest = recording.database.read(LongStep, _LONGEST)
+    parts_ms = {
+        "decoding": time.decode_ms,
+        "prefill": time.prefill_ms,
+        "waits for a CPU": time.host_ms,
+        "stalls": time.stall_ms,
+    }
     shares = [
-        f"{name} {parts[key] / parts['total_ms']:.1%}"
-        for key, name in _PARTS.items()
-        if parts[key] >= 0.0005 * parts["total_ms"]
+        f"{k} {ms / time.total_ms:.1%}" for k, ms in parts_ms.items() if ms / time.total_ms >= 5e-4
     ]
-    line = f"All steps took {duration(parts['total_ms'])}. Estimated parts: {', '.join(shares)}."
-    data = {"engine_time": parts, "longest_steps": longest}
-    return Section(data, table=_table(longest, parts["total_ms"]), lines=[line])
-
-
-def _table(steps: list[Row], total_ms: float) -> Table:
-    return Table(
+    line = f"All steps took {duration(time.total_ms)}. Estimated parts: {', '.join(shares)}."
+    table = Table(
         "Longest steps",
         ("began (UTC)", "ms", "of all", "batch", "mostly"),
         [
             (
-                time_of_day(step["time_unix_us"]),
-                milliseconds(step["interval_ms"]),
-                percent(step["interval_ms"] / total_ms),
-                describe_batch(step),
-                STEP_CAUSES[step["cause"]],
+                time_of_day(step.time_unix_us),
+                milliseconds(step.interval_ms),
+                percent(step.interval_ms / time.total_ms),
+                describe_batch(step.decode_tokens, step.streams, step.requests, step.held_tokens),
+                describe_step_cause(step.cause),
             )
-            for step in steps
+            for step in longest
         ],
     )
+    return Section(EngineTimeData(time, longest), table=table, lines=[line])

@@ -1,8 +1,7 @@
-"""A death, a standstill, event-loop holds, and what was lost or not recorded, in brief."""
+"""A death, a stuck engine, a held event loop, and what was lost or not recorded, in brief."""
 
 from dataclasses import replace
 
-from vllm_probe.analysis import advice
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.failures import Failure, unknown_after_us
 from vllm_probe.analysis.read.losses import describe_losses
@@ -11,9 +10,7 @@ from vllm_probe.analysis.read.stuck import Stuck, find_stuck
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats import layout
-from vllm_probe.formats.stall import Stall
-from vllm_probe.stalls.pause import SUSPENDED_SERVER
-from vllm_probe.wording import counted, duration, iso_time, time_of_day
+from vllm_probe.wording import iso_time, time_of_day
 
 
 def section(recording: Recording) -> Section:
@@ -36,7 +33,6 @@ def section(recording: Recording) -> Section:
             "max_seconds": longest.seconds,
             "where": longest.where,
         }
-        found.append(_held_loop(recording, holds, longest))
     data = {
         "event_loop_stalls": totals,
         "crash_bundles": bundles,
@@ -62,25 +58,14 @@ def _stuck(recording: Recording) -> list[Finding]:
     return [replace(stuck_finding(found), evidence=evidence)]
 
 
-def stuck_finding(standstill: Stuck) -> Finding:
-    pid = standstill.suspended.process.pid if standstill.suspended else None
-    return Finding("stuck", standstill.describe(), advice=advice.stuck(pid))
-
-
-def _held_loop(recording: Recording, holds: list[Stall], longest: Stall) -> Finding:
-    text = (
-        f"The API server's event loop was held {counted(len(holds), 'time')}, for at most "
-        f"{duration(1000 * longest.seconds)} (at {longest.where})."
+def stuck_finding(stuck: Stuck) -> Finding:
+    advice = (
+        "Run `vllm-probe explain` for the stacks, once the hang has been reported, and then "
+        "restart the server. The price: the requests in flight."
     )
-    if suspended := longest.coroutine == SUSPENDED_SERVER:
-        text = f"The API server was suspended for {duration(1000 * longest.seconds)}."
-        text += f" In all, it was held up {len(holds):,} times." * (len(holds) > 1)
-    period_s = (recording.held.last_us - recording.held.first_us) / 1e6 if recording.held else 0
-    if not advice.is_finding("stalls", sum(s.seconds for s in holds), period_s, longest.seconds):
-        return Finding("stalls", text, problem=False)
-    return Finding(
-        "stalls",
-        f"{text} No token leaves the server meanwhile.",
-        evidence=[f"{time_of_day(longest.time_unix_us)}: the longest began."],
-        advice=advice.api_server(suspended),
-    )
+    if stuck.suspended:
+        advice = (
+            f"Resume it with `kill -CONT {stuck.suspended.process.pid}` on its host, or detach the "
+            "debugger that holds it. A restart also ends this, and loses the requests in flight."
+        )
+    return Finding("stuck", stuck.describe(), advice=advice)

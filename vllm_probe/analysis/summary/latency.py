@@ -6,8 +6,8 @@ include the time for which tokens waited in the API server.
 
 from vllm_probe.analysis.read.database import Database, Row
 from vllm_probe.analysis.read.losses import is_kept_sql
+from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.wording import LATENCY_NAMES, milliseconds, whole
 
@@ -39,7 +39,7 @@ def measure_latency(recording: Recording) -> Row:
 
     The first two have `p50_ms`, `p99_ms`, `max_ms`, `count` and `estimated`.
     """
-    make_step_times(recording)
+    raw_reader(recording)
     database = recording.database
     is_kept = is_kept_sql("end_unix_us", recording.losses)
     steps = database.row(f"""

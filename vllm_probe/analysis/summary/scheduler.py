@@ -1,53 +1,100 @@
 """The scheduler's state: its queue, the KV cache, the prefix cache, drafts, and its own time."""
 
-from vllm_probe.analysis.read.database import Row
+from msgspec import Struct
+
 from vllm_probe.analysis.read.engine import make_scheduler
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
+from vllm_probe.formats.rollup import Steps
+from vllm_probe.formats.scheduler import QUEUE_LIMITS
 from vllm_probe.wording import milliseconds
 
-# The means are over time, and so a long step counts for more.
-_QUERY = """
-SELECT count(*) AS steps, sum(preemptions) AS preemptions,
-    weighted_avg(running, interval_us) AS mean_running, max(running) AS max_running,
-    weighted_avg(waiting, interval_us) AS mean_waiting, max(waiting) AS max_waiting,
-    weighted_avg(kv_usage, interval_us) AS mean_kv_usage, max(kv_usage) AS max_kv_usage,
-    sum(prompt_tokens) AS prompt_tokens, sum(cached_tokens) AS cached_tokens,
-    sum(drafts) AS drafts, sum(accepted_drafts) AS accepted_drafts,
-    avg(schedule_us + update_us) / 1000 AS own_ms,
-    sum(schedule_us + update_us) / nullif(sum(interval_us), 0) AS own_share,
-    avg(grammar_us) / 1000 AS grammar_ms, count(DISTINCT (run, dp_rank)) AS engines
-FROM scheduler
+# What a rollup would count of these rows.
+_STEPS = """
+SELECT count(*) FILTER (requests > 0) AS steps, sum(interval_us * running) AS running_us,
+    sum(interval_us * kv_usage) AS kv_usage_us, sum(schedule_us + update_us) AS own_us,
+    max(COLUMNS('^(running|waiting|kv_usage)$')) AS 'max_\\1',
+    sum(COLUMNS('^(interval_us|preemptions|prompt_tokens|cached_tokens|.*drafts|grammar_us)$'))
+FROM scheduler HAVING count(*) > 0
+"""
+_QUEUED = """
+SELECT coalesce("limit", 'other'), sum(interval_us * waiting) FROM scheduler GROUP BY ALL
 """
 
 
-def section(recording: Recording) -> Section:
+class Scheduler(Struct):
+    """The means are over time, and so a long step counts for more."""
+
+    steps: int
+    engines: int
+    preemptions: int
+    # What kept requests waiting for longest; None if none waited.
+    limit: str | None
+    mean_running: float
+    max_running: int
+    mean_waiting: float
+    max_waiting: int
+    mean_kv_usage: float
+    max_kv_usage: float
+    prompt_tokens: int
+    cached_tokens: int
+    drafts: int
+    accepted_drafts: int
+    own_ms: float
+    own_share: float
+    grammar_ms: float
+
+
+class SchedulerData(Struct):
+    scheduler: Scheduler | None
+
+
+def section(recording: Recording) -> Section[SchedulerData]:
     make_scheduler(recording)
-    row = recording.database.row(_QUERY)
-    return describe(row if row["steps"] and row["own_share"] is not None else None)
+    database = recording.database
+    steps = next(iter(database.read(Steps, _STEPS)), Steps())
+    steps.queued_us = dict(database.connection.execute(_QUEUED).fetchall())
+    return describe(steps, database.value("SELECT count(DISTINCT (run, dp_rank)) FROM scheduler"))
 
 
-def describe(row: Row | None) -> Section:
-    return Section({"scheduler": row}, lines=_lines(row) if row else ())
+def describe(steps: Steps, engines: int) -> Section[SchedulerData]:
+    if not steps.interval_us:
+        return Section(SchedulerData(None))
+    queued_us = {limit: us for limit in QUEUE_LIMITS if (us := steps.queued_us.get(limit))}
+    running, waiting, kv_usage, own_share = (
+        round(us / steps.interval_us, 6)
+        for us in (steps.running_us, sum(steps.queued_us.values()), steps.kv_usage_us, steps.own_us)
+    )
+    own_ms, grammar_ms = (
+        round(us / max(1, steps.steps) / 1000, 6) for us in (steps.own_us, steps.grammar_us)
+    )
+    limit = max(queued_us, key=queued_us.__getitem__, default=None)
+    state = Scheduler(
+        steps.steps, engines, steps.preemptions, limit,
+        running, steps.max_running, waiting, steps.max_waiting, kv_usage, steps.max_kv_usage,
+        steps.prompt_tokens, steps.cached_tokens, steps.drafts, steps.accepted_drafts,
+        own_ms, own_share, grammar_ms,
+    )  # fmt: skip
+    return Section(SchedulerData(state), lines=_lines(state))
 
 
-def _lines(row: Row) -> list[str]:
-    each = " in an engine" if row["engines"] > 1 else ""
+def _lines(state: Scheduler) -> list[str]:
+    each = " in an engine" if state.engines > 1 else ""
     lines = [
-        f"Requests{each}: {row['mean_running']:,.1f} running on average (at most "
-        f"{row['max_running']:,}), {row['mean_waiting']:,.1f} waiting (at most "
-        f"{row['max_waiting']:,}).",
-        f"KV cache: {row['mean_kv_usage']:.0%} used on average (at most "
-        f"{row['max_kv_usage']:.0%}). Preemptions: {row['preemptions']:,}.",
+        f"Requests{each}: {state.mean_running:,.1f} running on average (at most "
+        f"{state.max_running:,}), {state.mean_waiting:,.1f} waiting (at most "
+        f"{state.max_waiting:,}).",
+        f"KV cache: {state.mean_kv_usage:.0%} used on average (at most "
+        f"{state.max_kv_usage:.0%}). Preemptions: {state.preemptions:,}.",
     ]
-    if row["cached_tokens"] and row["prompt_tokens"]:
-        share = row["cached_tokens"] / row["prompt_tokens"]
-        lines.append(f"Prefix cache: {share:.0%} of {row['prompt_tokens']:,} prompt tokens hit.")
-    if row["drafts"]:
-        share = row["accepted_drafts"] / row["drafts"]
-        lines.append(f"Speculative decoding: {share:.0%} of {row['drafts']:,} drafts accepted.")
-    own = f"The scheduler itself takes {milliseconds(row['own_ms'])} ms a step"
-    own += f" ({row['own_share']:.1%} of the time)"
-    if row["grammar_ms"]:
-        own += f", and structured output's masks {milliseconds(row['grammar_ms'])} ms"
+    if state.cached_tokens and state.prompt_tokens:
+        share = state.cached_tokens / state.prompt_tokens
+        lines.append(f"Prefix cache: {share:.0%} of {state.prompt_tokens:,} prompt tokens hit.")
+    if state.drafts:
+        share = state.accepted_drafts / state.drafts
+        lines.append(f"Speculative decoding: {share:.0%} of {state.drafts:,} drafts accepted.")
+    own = f"The scheduler itself takes {milliseconds(state.own_ms)} ms a step"
+    own += f" ({state.own_share:.1%} of the time)"
+    if state.grammar_ms:
+        own += f", and structured output's masks {milliseconds(state.grammar_ms)} ms"
     return [*lines, f"{own}."]

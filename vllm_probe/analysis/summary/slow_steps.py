@@ -4,19 +4,19 @@ ledger/slow_rule.py says which are slow. Only those are counted, or make a findi
 the worst also takes steps from half of that limit, so that a 40 ms pause in a 30 ms step shows.
 """
 
-import math
 from statistics import fmean
 
-from vllm_probe.analysis import advice
+import msgspec
+
 from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.read.slow_forwards import SlowForward, compiler_frame, slow_forwards
-from vllm_probe.analysis.read.step_times import make_step_times
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.stall import Stall
 from vllm_probe.ledger.slow_rule import MIN_ALIKE, SIZE_BAND_SPREAD
+from vllm_probe.ledger.step import compiler_frame
 from vllm_probe.wording import (
     STEP_CAUSES,
     counted,
@@ -90,12 +90,6 @@ FROM worst LEFT JOIN (
 ORDER BY place
 """
 
-# What no finding of delays.py accounts for, summed over the requests that waited.
-_COST = """
-SELECT coalesce(sum(active * (stall_ms - paused_ms)) / 1000, 0) AS cost_s
-FROM step_costs WHERE cause <> 'cold'
-"""
-
 # Every rank's record of each of the worst steps, and of the nearest steps of its shape.
 _NEARBY = f"""
 CREATE OR REPLACE TABLE nearby AS
@@ -122,21 +116,39 @@ ORDER BY extra_ms DESC, tp_rank, region
 """
 
 
+class SlowForward(msgspec.Struct, frozen=True):
+    """A forward that the server found slow."""
+
+    run: str
+    dp_rank: int
+    pp_rank: int
+    step: int | None
+    # What the server took for typical of its shape.
+    seen_ms: float | None
+
+    @classmethod
+    def of(cls, stall: Stall) -> "SlowForward":
+        ranks = stall.process.dp_rank or 0, stall.process.pp_rank or 0
+        return cls(
+            stall.run, *ranks, stall.step, stall.typical_seconds and 1000 * stall.typical_seconds
+        )
+
+
 def judge_steps(database: Database) -> None:
     """Make the table `judged`: each step, with the usual time of its shape."""
     database.run(_JUDGED)
 
 
-def section(recording: Recording, several_runs: bool, delays: Row | None) -> Section:
-    """`delays` is what delays.py found. That section and `judge_steps` must have run first."""
+def section(recording: Recording, several_runs: bool) -> Section:
+    """`judge_steps` must have run first."""
     rows, totals = _query(recording)
-    found = _findings(rows, totals | recording.database.row(_COST), delays)
+    found = _findings(rows, totals)
     return Section({"slowest": rows, "slow_steps": totals}, found, _table(rows, several_runs))
 
 
 def _query(recording: Recording) -> tuple[list[Row], Row]:
     """The worst few steps, and how many were slow and what they cost in all."""
-    make_step_times(recording)
+    raw_reader(recording)
     database = recording.database
     totals = database.row("""
         SELECT count(*) FILTER (slow) AS count,
@@ -144,7 +156,8 @@ def _query(recording: Recording) -> tuple[list[Row], Row]:
             excess_ms / nullif(sum(forward_ms), 0) AS time_share,
             bool_or(notable) AS notable
         FROM judged""")
-    stalls = slow_forwards(recording.stalls)
+    stalls = [s for s in recording.stalls if s.kind == "slow_forward" and s.step is not None]
+    database.create_from("slow_forwards", SlowForward, list(map(SlowForward.of, stalls)))
     if not totals.pop("notable") and not stalls:
         return [], totals
     database.run(_WORST)
@@ -236,7 +249,7 @@ def _cause(step: Row, ranks: list[Row], extras: list[Row], stalls: list[Stall]) 
     return because("unknown", f"no one cause stands out{place}")
 
 
-def _findings(rows: list[Row], totals: Row, delays: Row | None) -> list[Finding]:
+def _findings(rows: list[Row], totals: Row) -> list[Finding]:
     steps = [step for step in rows if step["slow"] and step["cause"] not in _TOLD_ELSEWHERE]
     if not steps:
         return []
@@ -250,18 +263,7 @@ def _findings(rows: list[Row], totals: Row, delays: Row | None) -> list[Finding]
             f" In all, {totals['count']:,} steps were slow for their batch, by "
             f"{duration(totals['excess_ms'])} together."
         )
-    longest_s = (worst["forward_ms"] - (worst["typical_ms"] or 0)) / 1000
-    cost_s, request_s = totals["cost_s"], delays["request_s"] if delays else math.inf
-    if not advice.is_finding("slow_forward", cost_s, request_s, longest_s):
-        return [Finding("slow_forward", text, problem=False)]
-    evidence = [
-        f"{time_of_day(step['time_unix_us'])}: step {step['step']:,} took "
-        f"{duration(step['forward_ms'])}."
-        for step in steps[:3]
-        if step["time_unix_us"] is not None
-    ]
-    change = advice.slow_forward(worst["cause"])
-    return [Finding("slow_forward", text, True, evidence, change, cost_s or None)]
+    return [Finding("slow_forward", text, problem=False)]
 
 
 def _table(rows: list[Row], several_runs: bool) -> Table:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_probe.analysis.advice import Flags
 from vllm_probe.analysis.read.failures import Failure
 from vllm_probe.analysis.read.stuck import Stuck
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
@@ -16,6 +15,7 @@ from vllm_probe.analysis.top.counts import Counts, dropped, parse
 from vllm_probe.analysis.top.history import History, Period
 from vllm_probe.analysis.top.scrape import Endpoint, ScrapeError
 from vllm_probe.causes.finding import Finding
+from vllm_probe.causes.flags import Flags
 
 WINDOW_S = 30
 _MAX_READERS = 32
@@ -27,8 +27,8 @@ class Snapshot(NamedTuple):
 
     text: bytes
     time_s: float
-    flags: Flags = {}  # noqa: RUF012
-    standstill: Stuck | None = None
+    flags: Flags | None = None
+    stuck: Stuck | None = None
     running: bool = True
     failures: Sequence[Failure] = ()
 
@@ -93,15 +93,16 @@ class Server:
             period = self._histories[rank].add(snapshot.time_s, shown[rank])
             if period is None or not snapshot.running:
                 period = Period(shown[rank])
-            flags = {**metrics.cache_flags, **snapshot.flags}
+            limits = {k: round(v) for k, v in period.counts.by_label("scheduler_limit").items()}
+            flags = snapshot.flags or Flags.of(limits, metrics.flags)
             found = findings.judge(period.counts, api_server, flags)
             if snapshot.failures:
                 others = [finding for finding in found if finding.kind != "crash"]
                 # It is the whole server's, so only its first engine shows it.
                 found = others if engines else [failure_finding(snapshot.failures[0]), *others]
-            if snapshot.standstill and snapshot.running and not engines:
+            if snapshot.stuck and snapshot.running and not engines:
                 others = [finding for finding in found if finding.kind != "stuck"]
-                found = [stuck_finding(snapshot.standstill), *others]
+                found = [stuck_finding(snapshot.stuck), *others]
             note = None
             if not snapshot.running:
                 note = "is not running"

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,13 +10,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_probe.formats import layout
 
 _PROBE = "vllm_probe_"
-# Each metric, with the label that tells its rows apart. vLLM's own stand in for missing ones.
+# Each metric, with the labels that tell its rows apart. vLLM's own stand in for missing ones.
 _TOTALS = {
     "inter_token_seconds_bucket": "le",
     "first_token_seconds_bucket": "le",
     "forward_seconds_count": "phase",
     "request_seconds_total": "",
+    "step_seconds_total": "",
     "delay_seconds_total": "cause",
+    "delay_reason_seconds_total": "cause/reason",
+    "delay_state_total": "cause/reason/figure",
+    "freezes_total": "cause",
     "queued_seconds_total": "limit",
     "preemptions_total": "",
     "output_tokens_total": "",
@@ -51,16 +54,10 @@ _WANTED = re.compile(
     "\n((?:{})[{{ ].*)".format("|".join(n if ":" in n else _PROBE + n for n in _LABELS))
 )
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
-# vLLM gives its KV cache's settings as labels. The advice for a full cache depends on them.
-_CACHE_CONFIG = re.compile(r"\n(vllm:cache_config_info\{.*)")
-_CACHE_FLAGS = {
-    "num_gpu_blocks_override": int,
-    "kv_cache_memory_bytes": int,
-    "gpu_memory_utilization": float,
-    "block_size": int,
-    "cache_dtype": str,
-    "mamba_cache_mode": str,
-}
+# vLLM and the probe each give settings as one series' labels. The probe's come last, and win.
+_SETTINGS = [
+    re.compile(rf"\n({name}\{{.*)") for name in ("vllm:cache_config_info", f"{_PROBE}flags_info")
+]
 
 # A metric's name without the probe's prefix, and the value of its label.
 Key = tuple[str, str]
@@ -119,7 +116,7 @@ class Metrics:
     has_vllm: bool
     # It changes when another process answers. Some servers do not give it.
     process_start: str | None
-    cache_flags: dict[str, object]
+    flags: dict[str, str]
 
 
 def parse(body: bytes) -> Metrics:
@@ -129,7 +126,7 @@ def parse(body: bytes) -> Metrics:
     for family in text_string_to_metric_families("\n".join(_WANTED.findall(text))):
         for sample in family.samples:
             name, labels = sample.name.removeprefix(_PROBE), sample.labels
-            label = labels.get(_LABELS[name], "")
+            label = "/".join(labels.get(each, "") for each in _LABELS[name].split("/"))
             if _LABELS[name] == "le" and not float(label) >= 0:
                 raise ValueError("a bucket's edge is not a time")
             if 0 <= sample.value < math.inf:
@@ -148,16 +145,11 @@ def parse(body: bytes) -> Metrics:
         f"\n{_PROBE}" in text,
         "\nvllm:" in text,
         started[1] if started else None,
-        _cache_flags(text),
+        _flags(text),
     )
 
 
-def _cache_flags(text: str) -> dict[str, object]:
-    flags: dict[str, object] = {}
-    if line := _CACHE_CONFIG.search(text):
-        (family,) = text_string_to_metric_families(line[1])
-        for name, kind in _CACHE_FLAGS.items():
-            # A number that is not set is written as "None".
-            with suppress(KeyError, ValueError):
-                flags[name] = kind(family.samples[0].labels[name])
-    return flags
+def _flags(text: str) -> dict[str, str]:
+    lines = "\n".join(match[1] for pattern in _SETTINGS if (match := pattern.search(text)))
+    samples = (each for family in text_string_to_metric_families(lines) for each in family.samples)
+    return {name: value for each in samples for name, value in each.labels.items() if value}

@@ -1,52 +1,106 @@
 """Where the time of one request went, or of those in flight at a moment."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
+from operator import attrgetter
+from statistics import median
 
-from vllm_probe.analysis import advice
-from vllm_probe.analysis.read.database import Database, Row
+from msgspec import Struct, structs
+
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.errors import InputError, NotHeldError
 from vllm_probe.analysis.read.failures import find_failures
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs
-from vllm_probe.analysis.read.recording import Recording, load
+from vllm_probe.analysis.read.raw_reader import cause_name, saved_engines, settled_steps
+from vllm_probe.analysis.read.reader import flags_of
+from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import Period
-from vllm_probe.analysis.read.step_times import make_step_times
-from vllm_probe.analysis.why.causes import describe_step, explain_part, explain_wait_in_api_server
-from vllm_probe.analysis.why.parts import Steps, divide, waits_in_api_server
+from vllm_probe.analysis.why.parts import SUMS, Spent, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
+from vllm_probe.causes import CAUSES, describe
+from vllm_probe.causes.finding import Change
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
-from vllm_probe.formats.stall import Stall
-from vllm_probe.stalls.pause import SUSPENDED_SERVER
-from vllm_probe.wording import duration, iso_time, time_of_day
+from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
+from vllm_probe.formats.totals import FREEZE_US, Totals, Wait
+from vllm_probe.ledger import parts
+from vllm_probe.ledger.counting import count_stalls
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
+from vllm_probe.ledger.step import Step
+from vllm_probe.wording import (
+    counted,
+    describe_batch,
+    describe_step_cause,
+    duration,
+    iso_time,
+    time_of_day,
+)
 
 _MAX_REQUESTS = 500
 _SHOWN = 3
-_DELAYS = ("queued", "other_prefills", "preempted", "stalls")
 # Most of a long answer's time is decoding, however slow it felt. So a delay of this share and
 # length is its main cause, even if it is not the largest part.
 _MAIN_SHARE, _MAIN_MS = 0.2, 100
-_STEP = """step, interval_ms, requests, streams, prefill_tokens, decode_tokens, held_tokens,
-    running, waiting, kv_usage, "limit", decode_ms, prefill_ms, host_ms, stall_ms, cause,
-    host_ms + stall_ms AS lost_ms, end_unix_us - s.end_us + s.start_us AS unix_us"""
-_STEPS = f"""
-SELECT s.run, dp_rank, {_STEP}, s.start_us - offset_us AS start_us, s.end_us - offset_us AS end_us
-FROM all_step_times s JOIN saved_scheduler_offsets o ON s.run = o.run AND clock = dp_rank::VARCHAR
-WHERE from_scheduler AND s.end_us - offset_us >= $first AND s.start_us - offset_us <= $last
-ORDER BY s.end_us
-"""
-_STEPS_AT = f"""
-SELECT {_STEP} FROM all_step_times s WHERE end_unix_us >= $first AND unix_us <= $last
-ORDER BY interval_ms DESC, end_us LIMIT {_SHOWN}
-"""
-_LATE_STEPS = (
-    "FROM late_steps WHERE late_ms > 0 AND end_us BETWEEN $first AND $last ORDER BY end_us"
-)
 _PAUSES = {"event_loop": "the API server's event loop was held", "gc": "garbage collection ran"}
 
 
-def explain_requests(database: Database, found: Found, notes: list[str]) -> Row:
+class Behind(Struct):
+    """What lies behind one of SUMS. `kind` is its costliest cause, if it has any."""
+
+    part: str
+    evidence: Sequence[str]
+    advice: str | None = None
+    kind: str | None = None
+    changes: Sequence[Change] = ()
+
+
+class Request(Struct):
+    run: str
+    dp_rank: int
+    arrived: str
+    total_ms: float
+    first_token_ms: float | None
+    prompt_tokens: int
+    output_tokens: int
+    finish: str
+    preemptions: int
+    parts_ms: dict[str, float]
+    # The same time by the causes of findings, without what was ordinary.
+    causes_ms: dict[str, float]
+    main_cause: str
+    causes: list[Behind]
+    pauses: list[str]
+
+
+class Moment(Struct):
+    time: str | None
+    from_rollups: bool
+    steps: list[str]
+    pauses: list[str]
+
+
+class Answer(Struct):
     """What `why --json` prints. The longest request comes first."""
+
+    requests: list[Request]
+    moment: Moment | None
+    notes: list[str]
+
+
+class _LateStep(Struct):
+    """A step whose tokens waited in the API server. `end_us` is on its engine's monotonic clock."""
+
+    run: str
+    dp_rank: int
+    end_us: int
+    time_unix_us: int
+    late_ms: float
+
+
+def explain_requests(database: Database, found: Found, notes: list[str]) -> Answer:
     rows = sorted(found.rows, key=lambda row: (-row.end_us, row.monotonic_us))
     if len(rows) > _MAX_REQUESTS:
         notes.append(f"These are the {_MAX_REQUESTS} longest of {len(rows):,} requests.")
@@ -60,29 +114,36 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Row:
         lambda span: span.overlaps(period) or span.overlaps_monotonic(steady)
     )
     recording = load(database, inputs, may_be_empty=True)
-    make_step_times(recording)
     _check_held(found, rows, notes)
-
-    by_engine = defaultdict(list)
-    for step in recording.database.stream(_STEPS, first=steady.first_us, last=steady.last_us):
-        by_engine[step["run"], step["dp_rank"]].append(step)
-    steps = defaultdict(lambda: Steps([]), {key: Steps(own) for key, own in by_engine.items()})
-    late = defaultdict(list)
-    for step in recording.database.stream(_LATE_STEPS, first=steady.first_us, last=steady.last_us):
-        late[step["run"], step["dp_rank"]].append(step)
-    requests = [
-        _request(row, steps[row.run, row.dp_rank], late[row.run, row.dp_rank], recording)
-        for row in rows
-    ]
-    requests.sort(key=lambda request: -request["total_ms"])
+    steps: dict[tuple[str, int], list[Step]] = defaultdict(list)
+    offsets_us: dict[tuple[str, int], int] = {}
+    for engine in saved_engines(recording):
+        offsets_us[engine.run, engine.dp_rank] = engine.offset_us or 0
+        for settled in settled_steps(recording, engine):
+            steps[engine.run, engine.dp_rank] += settled
+    late = recording.database.read(_LateStep, "FROM late_steps WHERE late_ms > 0 ORDER BY end_us")
+    flags, requests = flags_of(inputs), []
+    for row in rows:
+        key = row.run, row.dp_rank
+        steady_us = row.monotonic_us + offsets_us.get(key, 0)
+        spent = divide(structs.replace(row, monotonic_us=steady_us), steps[key])
+        own_late = [each for each in late if (each.run, each.dp_rank) == key]
+        requests.append(_request(row, spent, own_late, recording.stalls, flags))
+    requests.sort(key=lambda request: -request.total_ms)
     lost = describe_losses(find_losses(inputs.folders, period))
     failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
-    moment = found.moment and _moment(recording, found.moment)
-    return {
-        "requests": requests,
-        "moment": moment,
-        "notes": failures + lost + notes + recording.notes,
-    }
+    moment = None
+    if at := found.moment:
+        during = [
+            step
+            for own in steps.values()
+            for step in own
+            if at.overlaps(step.unix_us, step.unix_us + step.row.interval_us)
+        ]
+        moment = Moment(
+            iso_time(at.first_us), False, _longest(during), _pauses(recording.stalls, at)
+        )
+    return Answer(requests, moment, failures + lost + notes + recording.notes)
 
 
 def _hull(periods: list[Period]) -> Period:
@@ -105,45 +166,88 @@ def _check_held(found: Found, rows: list[RequestRow], notes: list[str]) -> None:
         notes.append(f"Some steps have been pruned, and their time counts as other waits. {left}")
 
 
-def _request(row: RequestRow, steps: Steps, late_steps: list[Row], recording: Recording) -> Row:
+def _request(
+    row: RequestRow, spent: Spent, late: list[_LateStep], stalls: list[Stall], flags: Flags
+) -> Request:
     """The engine's times, with the waits of its first and last tokens in the API server added."""
-    first_ms, last_ms, longest = waits_in_api_server(row, late_steps)
-    total_ms, parts = round(row.end_us / 1000 + last_ms, 3), divide(row, steps)
-    parts["other"] = round(parts["other"] + last_ms, 3)
-    largest, delay = (max(names, key=lambda name: parts[name]) for names in (parts, _DELAYS))
-    delay = "other" if last_ms > parts[delay] else delay
-    main = delay if parts[delay] >= max(_MAIN_MS, _MAIN_SHARE * total_ms) else largest
-    explained = dict.fromkeys([main, largest, *[delay] * (parts[delay] >= 1000 * advice.FREEZE_S)])
-    causes = {name: explain_part(name, row, steps, recording.flags) for name in explained}
+    first_us, last_us = (
+        row.monotonic_us + us for us in (row.first_token_us or row.end_us, row.end_us)
+    )
+    end = attrgetter("end_us")
+    own = late[bisect_left(late, first_us, key=end) : bisect_right(late, last_us, key=end)]
+    first_ms, last_ms = (
+        {s.end_us: s.late_ms for s in own}.get(us, 0) for us in (first_us, last_us)
+    )
+    total_ms, other = round(row.end_us / 1000 + last_ms, 3), spent.totals["other"]
     life = Period(row.time_unix_us, row.time_unix_us + round(1000 * total_ms))
-    shown_from_ms = _MAIN_MS if "other" in causes else 1000 * advice.FREEZE_S
-    if longest and longest["late_ms"] >= shown_from_ms:
-        causes["other"] = explain_wait_in_api_server(longest, _during(recording.stalls, life))
-    return {
-        "run": row.run,
-        "dp_rank": row.dp_rank,
-        "arrived": iso_time(row.time_unix_us),
-        "total_ms": total_ms,
-        "first_token_ms": row.first_token_us and round(row.first_token_us / 1000 + first_ms, 3),
-        "prompt_tokens": row.prompt_tokens,
-        "output_tokens": row.output_tokens,
-        "finish": row.finish,
-        "preemptions": row.preemptions,
-        "parts_ms": parts,
-        "main_cause": main,
-        "causes": list(causes.values()),
-        "pauses": _pauses(recording.stalls, life),
-    }
+    longest = max(own, key=attrgetter("late_ms"), default=None)
+    was_late = longest and 1000 * longest.late_ms >= API_DELAY_FROM_US
+    other[parts.API_OUTPUT if was_late else parts.HANDOVER].add(1000 * last_ms)
+    if longest and was_late:
+        other[parts.API_OUTPUT].note(Wait(longest.time_unix_us, 1000 * longest.late_ms))
+    count_stalls(other, _during(stalls, life))
+    parts_ms = {name: round(spent.totals[name].request_us / 1000, 3) for name in SUMS}
+    whole = Totals()
+    for totals in spent.totals.values():
+        whole.merge(totals)
+    delays = [name for name in SUMS if name not in ("prefill", "decode")]
+    largest, delay = (max(names, key=parts_ms.__getitem__) for names in (SUMS, delays))
+    main = delay if parts_ms[delay] >= max(_MAIN_MS, _MAIN_SHARE * total_ms) else largest
+    frozen = [delay] * (1000 * parts_ms[delay] >= FREEZE_US)
+    frozen += ["other"] * bool(other[parts.API_OUTPUT].freezes)
+    return Request(
+        row.run,
+        row.dp_rank,
+        str(iso_time(row.time_unix_us)),
+        total_ms,
+        row.first_token_us and round(row.first_token_us / 1000 + first_ms, 3),
+        row.prompt_tokens,
+        row.output_tokens,
+        row.finish,
+        row.preemptions,
+        parts_ms,
+        {kind: round(us / 1000, 3) for kind in CAUSES if (us := whole.of(kind).us)},
+        main,
+        [_behind(name, spent, flags) for name in dict.fromkeys([main, largest, *frozen])],
+        _pauses(stalls, life),
+    )
 
 
-def _moment(recording: Recording, moment: Period) -> Row:
-    steps = recording.database.rows(_STEPS_AT, first=moment.first_us, last=moment.last_us)
-    return {
-        "time": iso_time(moment.first_us),
-        "from_rollups": False,
-        "steps": list(map(describe_step, steps)),
-        "pauses": _pauses(recording.stalls, moment),
-    }
+def _behind(name: str, spent: Spent, flags: Flags) -> Behind:
+    totals, steps = spent.totals[name], spent.steps[name]
+    if name == "decode" and steps:
+        usual = duration(median(step.decode_us for step in steps) / 1000)
+        return Behind(name, [f"{counted(len(steps), 'step')}, of about {usual} each."])
+    costs = {kind: totals.of(kind) for kind in CAUSES}
+    kind = max(costs, key=lambda kind: (costs[kind].us, costs[kind].freezes))
+    # A small delay within a sum that is mostly ordinary is nothing to act on.
+    if not (costs[kind].freezes or costs[kind].us > _MAIN_SHARE * totals.request_us):
+        return Behind(name, _longest(steps))
+    finding = describe(CAUSES[kind], totals, flags)
+    from_steps = name in ("other_prefills", "stalls")
+    evidence = _longest(steps) if from_steps else [finding.text, *finding.evidence]
+    return Behind(name, evidence, finding.advice, kind, finding.changes)
+
+
+def _longest(steps: list[Step]) -> list[str]:
+    """A step far shorter than the longest explains nothing."""
+    distinct = {id(step): step for step in steps}.values()
+    longest = sorted(distinct, key=lambda step: -step.row.interval_us)[:_SHOWN]
+    shown = [step for step in longest if 20 * step.row.interval_us >= longest[0].row.interval_us]
+    return list(map(_describe_step, shown))
+
+
+def _describe_step(step: Step) -> str:
+    row, cause = step.row, cause_name(step)
+    batch = describe_batch(row.decode_tokens, row.streams, row.requests, step.held_tokens)
+    text = (
+        f"{time_of_day(step.unix_us)}: a step of {duration(row.interval_us / 1000)}, with {batch}."
+    )
+    if cause in ("decode", "prefill"):
+        return text
+    return (
+        f"{text} {duration(sum(step.lost.values()) / 1000)} of it was {describe_step_cause(cause)}."
+    )
 
 
 def _during(stalls: list[Stall], period: Period) -> list[Stall]:

@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 
-from vllm_probe.analysis.history import sections, worst
+from vllm_probe.analysis.history import worst
 from vllm_probe.analysis.history.totals import Totals
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.history import History, within
+from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.reader import findings_of, flags_of
+from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.read.selection import Period, Selection
+from vllm_probe.analysis.why import Answer, Moment
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.wording import LATENCY_NAMES, counted, date_and_time, duration, iso_time
 
 _SHOWN = 3
 
 
-def explain_pruned_moment(paths: Sequence[str], text: str) -> Row | None:
-    """As `why --json` prints it. None unless rollups hold that moment and raw rows do not."""
+def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
+    """None unless rollups hold that moment and raw rows do not."""
     history, notes = History(paths), list[str]()
     at_us = history.period(Selection(since=text), notes).first_us
     moment = Period(at_us, at_us + 999_999)
@@ -24,17 +28,18 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Row | None:
         if launch.overlaps(moment) and launch.is_pruned(minute):
             totals = Totals(within(launch.rollups(), minute))
             if totals.period:
-                flags = launch.launch.flags if launch.launch else {}
+                flags = flags_of(Inputs(launch.folders))
                 notes.append(
                     "That moment's steps and requests have been pruned, so this is coarser: it is "
                     f"from the rollups that run {totals.period.describe()}."
                 )
-                facts = {"time": iso_time(at_us), "steps": _sentences(totals, flags), "pauses": []}
-                return {"requests": [], "moment": facts | {"from_rollups": True}, "notes": notes}
+                return Answer(
+                    [], Moment(iso_time(at_us), True, _sentences(totals, flags), []), notes
+                )
     return None
 
 
-def _sentences(totals: Totals, flags: Row) -> list[str]:
+def _sentences(totals: Totals, flags: Flags) -> list[str]:
     found = [
         f"Waits {LATENCY_NAMES[key]}: {duration(row['p50_ms'])} at the median, "
         f"{duration(row['p99_ms'])} at p99, and {duration(row['max_ms'])} at most."
@@ -46,8 +51,8 @@ def _sentences(totals: Totals, flags: Row) -> list[str]:
             f"At most {counted(steps.max_running, 'request')} ran and {steps.max_waiting:,} "
             f"waited. The KV cache was at most {steps.max_kv_usage:.0%} full."
         )
-    found += [f"{each.text} {each.advice}" for each in sections.delays(totals, flags).findings]
-    found += worst.long_waits(steps)[:_SHOWN]
+    for finding in findings_of(RollupReader(totals.rollups, flags)):
+        found += [f"{finding.text} {finding.advice}", *finding.evidence]
     found += [
         f"{date_and_time(row['time_unix_us'], seconds=True)}: a {row['phase']} forward took "
         f"{duration(row['forward_ms'])}: {row['explanation']}."

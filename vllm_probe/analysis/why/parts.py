@@ -1,16 +1,22 @@
-"""Divides a request's time, from its arrival to its end, into parts that add up."""
+"""One request's time, from its arrival to its last token going out, by the ledger's parts."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import accumulate
-from operator import itemgetter
+from operator import attrgetter
 
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats.request import RequestRow
+from vllm_probe.formats.totals import Totals, Wait
+from vllm_probe.ledger import parts
+from vllm_probe.ledger.arrivals import decoding_in, waits_before
+from vllm_probe.ledger.counting import count_arrival, count_wait
+from vllm_probe.ledger.step import Arrival, Step
 
-# Each part, in the order shown, with its name for people.
-PARTS = {
+# The seven sums of parts that `why` shows, in order, each with its name for people.
+SUMS = {
     "queued": "waiting in the queue",
     "prefill": "its own prefill",
     "decode": "decoding",
@@ -19,111 +25,106 @@ PARTS = {
     "stalls": "stalls and waits for a CPU",
     "other": "the API server, and other waits",
 }
-_TIMES = ("decode_ms", "prefill_ms", "lost_ms")
-_SUMMED = (*_TIMES, "prefill_tokens")
+_END = attrgetter("end_us")
 
 
-class Steps:
-    """One engine's rows of `step_times` in order, on its own monotonic clock.
+@dataclass
+class Spent:
+    """Each of SUMS has totals of its own, and the steps that it came from."""
 
-    Each has `lost_ms`: its stall and its wait for a CPU.
-    """
+    totals: defaultdict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
+    steps: defaultdict[str, list[Step]] = field(default_factory=lambda: defaultdict(list))
 
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
-        self._starts = [row["start_us"] for row in rows]
-        self._ends = [row["end_us"] for row in rows]
-        self._sums = {key: [0, *accumulate(row[key] or 0 for row in rows)] for key in _SUMMED}
-
-    def during(self, period: Period) -> list[Row]:
-        first = bisect_right(self._ends, period.first_us)
-        return self._rows[first : bisect_left(self._starts, period.last_us)]
-
-    def total(self, key: str, period: Period) -> float:
-        """A step that lies partly in the period counts by that share."""
-        return max(0.0, self._until(key, period.last_us) - self._until(key, period.first_us))
-
-    def start_of_last_ended(self, moment_us: int) -> int:
-        ended = bisect_right(self._ends, moment_us)
-        return int(self._starts[ended - 1]) if ended else 0
-
-    def _until(self, key: str, moment_us: int) -> float:
-        ended = bisect_right(self._ends, moment_us)
-        total = float(self._sums[key][ended])
-        if ended < len(self._rows) and (into_us := moment_us - self._starts[ended]) > 0:
-            length_us = self._ends[ended] - self._starts[ended]
-            total += (self._rows[ended][key] or 0) * into_us / length_us
-        return total
+    def add(self, name: str, part: str, step: Step, us: float) -> None:
+        if us > 0:
+            count_wait(self.totals[name], part, step, us, 1)
+            self.steps[name].append(step)
 
 
-def stages(request: RequestRow, steps: Steps) -> list[tuple[str, Period]]:
-    """The request's life, cut where its state changed. The periods do not overlap."""
-    arrival_us, end_us = request.monotonic_us, request.monotonic_us + request.end_us
-    queued_us, scheduled_us, first_token_us = (
-        end_us if after_us is None else min(end_us, arrival_us + after_us)
-        for after_us in (request.queued_us, request.scheduled_us, request.first_token_us)
-    )
-    # The engine takes a request only between steps. Before the last of those it was on its way.
-    reached_us = max(arrival_us, steps.start_of_last_ended(queued_us))
-    edges = list(
-        accumulate((arrival_us, reached_us, queued_us, scheduled_us, first_token_us, end_us), max)
-    )
-    names = ("arriving", "behind_step", "queued", "prefill", "decode")
-    pauses = sorted(Period(arrival_us + a, arrival_us + b) for a, b in request.preempted_us)
-    return [
-        each
-        for name, first_us, last_us in zip(names, edges, edges[1:], strict=False)
-        for each in _around(pauses, name, Period(first_us, last_us))
-        if each[1].last_us > each[1].first_us
+def divide(request: RequestRow, steps: list[Step]) -> Spent:
+    """`steps` are its engine's, in order. The request's `monotonic_us` is on their clock."""
+    spent, arrival = Spent(), Arrival.of(request)
+    end_us = request.monotonic_us + request.end_us
+    first = bisect_left(steps, arrival.taken_us, key=attrgetter("row.monotonic_us"))
+    counted_us = arrival.began_us
+    if first < len(steps) and steps[first].start_us <= end_us:
+        waits = waits_before(arrival, steps[first], steps[max(0, first - 8) : first], 0)
+        counted_us = max(counted_us, steps[first].start_us)
+        for part, wait, behind in waits:
+            count_arrival(spent.totals[_sum_of(part, "other")], part, wait, behind)
+            spent.steps[_sum_of(part, "other")] += [behind] if behind and wait.us else []
+    for stage, period in _stages(request, counted_us):
+        last = bisect_left(steps, period.last_us, key=attrgetter("start_us"))
+        _divide_stage(
+            spent,
+            request,
+            stage,
+            period,
+            steps[bisect_right(steps, period.first_us, key=_END) : last],
+        )
+    for start_us, pause_end_us in request.preempted_us:
+        wait = Wait(request.time_unix_us + start_us, pause_end_us - start_us)
+        spent.totals["preempted"][parts.KV_CACHE].note(wait)
+    spent.totals["preempted"].preemptions = request.preemptions
+    # Time that no step covers, as where rows were lost or pruned.
+    if (left_us := request.end_us - sum(each.request_us for each in spent.totals.values())) > 0:
+        spent.totals["other"][parts.HANDOVER].add(left_us)
+    return spent
+
+
+def _divide_stage(
+    spent: Spent, request: RequestRow, stage: str, period: Period, steps: list[Step]
+) -> None:
+    shares = [
+        (min(step.end_us, period.last_us) - max(step.start_us, period.first_us))
+        / max(1, step.row.interval_us)
+        for step in steps
     ]
-
-
-def _around(pauses: list[Period], name: str, period: Period) -> Iterator[tuple[str, Period]]:
-    at_us = period.first_us
-    for pause in pauses:
-        first_us, last_us = max(at_us, pause.first_us), min(period.last_us, pause.last_us)
-        if first_us < last_us:
-            yield name, Period(at_us, first_us)
-            yield "preempted", Period(first_us, last_us)
-            at_us = last_us
-    yield name, Period(at_us, period.last_us)
-
-
-def own_share(request: RequestRow, steps: Steps, period: Period) -> float:
-    """How much of the prefill in a period of its `prefill` stage was the request's own."""
-    tokens = steps.total("prefill_tokens", period)
-    return max(0, min(1, (request.prompt_tokens - request.cached_tokens) / tokens)) if tokens else 1
-
-
-def waits_in_api_server(request: RequestRow, late: list[Row]) -> tuple[float, float, Row | None]:
-    """How many ms its first and its last token waited there, and the step whose token waited most.
-
-    `late` has its engine's rows of `late_steps`, in order.
-    """
-    first_us = request.monotonic_us + (request.first_token_us or request.end_us)
-    last_us, end = request.monotonic_us + request.end_us, itemgetter("end_us")
-    own = late[bisect_left(late, first_us, key=end) : bisect_right(late, last_us, key=end)]
-    at_ends = {step["end_us"]: step["late_ms"] for step in own[:1] + own[-1:]}
-    longest = max(own, key=itemgetter("late_ms"), default=None)
-    return at_ends.get(first_us, 0), at_ends.get(last_us, 0), longest
-
-
-def divide(request: RequestRow, steps: Steps) -> dict[str, float]:
-    """Milliseconds for each of PARTS. Time that no step covers is `other`."""
-    parts = dict.fromkeys(PARTS, 0.0)
-    for stage, period in stages(request, steps):
-        decode_ms, prefill_ms, lost_ms = (steps.total(key, period) for key in _TIMES)
-        if stage == "arriving":
+    tokens = sum(share * s.row.prefill_tokens for share, s in zip(shares, steps, strict=True))
+    # How much of the prefill in these steps was the request's own.
+    own = min(1, max(0, request.prompt_tokens - request.cached_tokens) / tokens) if tokens else 1
+    for share, step in zip(shares, steps, strict=True):
+        decode_us, prefill_us = share * step.decode_us, share * step.prefill_us
+        if stage == "decode":
+            for part, us in decoding_in(step):
+                spent.add(_sum_of(part, stage), part, step, share * us)
             continue
-        parts["stalls"] += lost_ms
-        if stage in ("queued", "preempted"):
-            parts[stage] += max(0, (period.last_us - period.first_us) / 1000 - lost_ms)
-        elif stage == "prefill":
-            own = own_share(request, steps, period)
-            parts["prefill"] += decode_ms + own * prefill_ms
-            parts["other_prefills"] += (1 - own) * prefill_ms
+        if stage == "prefill":
+            spent.add(stage, parts.PREFILL, step, decode_us + own * prefill_us)
+            spent.add("other_prefills", parts.PREFILL, step, (1 - own) * prefill_us)
         else:
-            parts["other_prefills"] += prefill_ms
-            parts["decode"] += decode_ms if stage == "decode" else 0
-    parts = {name: round(ms, 3) for name, ms in parts.items()}
-    return parts | {"other": max(0.0, round(request.end_us / 1000 - sum(parts.values()), 3))}
+            # A preempted request runs for a part of this time, to compute its context again.
+            limit = "kv_cache" if stage == "preempted" and not step.row.limit else step.row.limit
+            spent.add(stage, parts.queued_for(limit), step, decode_us + prefill_us)
+        for part, us in step.lost.items():
+            spent.add("stalls", part, step, share * us)
+
+
+def _sum_of(part: str, decoding: str) -> str:
+    """Which of SUMS a part is in, for a request that neither waits in the queue nor prefills."""
+    if part in (parts.PREFILL, parts.OTHERS_PREFILL):
+        return "other_prefills"
+    if part in (parts.HANDOVER, parts.API_INPUT, parts.NO_STEP):
+        return "other"
+    return decoding if part == parts.DECODE else "stalls"
+
+
+def _stages(request: RequestRow, from_us: int) -> Iterator[tuple[str, Period]]:
+    """The request's life from a moment on, cut where its state changed."""
+    arrival_us, end_us = request.monotonic_us, request.monotonic_us + request.end_us
+    later_us = (
+        end_us if after_us is None else min(end_us, arrival_us + after_us)
+        for after_us in (request.scheduled_us, request.first_token_us, None)
+    )
+    edges = list(accumulate((from_us, *later_us), max))
+    pauses = sorted(Period(arrival_us + a, arrival_us + b) for a, b in request.preempted_us)
+    for name, at_us, until_us in zip(
+        ("queued", "prefill", "decode"), edges, edges[1:], strict=False
+    ):
+        for pause in pauses:
+            first_us, last_us = max(at_us, pause.first_us), min(until_us, pause.last_us)
+            if first_us < last_us:
+                yield name, Period(at_us, first_us)
+                yield "preempted", Period(first_us, last_us)
+                at_us = last_us
+        yield name, Period(at_us, until_us)

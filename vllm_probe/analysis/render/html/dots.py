@@ -50,7 +50,8 @@ awaited AS (
     QUALIFY row_number() OVER (
         PARTITION BY dot ORDER BY end_us - greatest(start_us, at_us) DESC, step) = 1
 )
-SELECT * REPLACE (CASE WHEN queue_ms > ms / 2 THEN 'queued' WHEN late_ms > ms / 2 THEN 'api_server'
+SELECT * REPLACE (CASE WHEN queue_ms > ms / 2 THEN 'queued'
+    WHEN coalesce(late_ms, 0) + coalesce(sent_us / 1000, 0) > ms / 2 THEN 'api_server'
     ELSE coalesce(cause, 'unknown') END AS series)
 FROM drawn LEFT JOIN longest USING (dot, run, dp_rank) ORDER BY at_us, ms
 """
@@ -77,8 +78,8 @@ def first_tokens(recording: Recording) -> list[Row]:
     make_requests(recording)
     waits = f"""
         SELECT run, dp_rank, '' AS series, first_token_us / 1000 + coalesce(late_ms, 0) AS ms,
-            late_ms, steady_us AS at_us, time_unix_us AS unix_us, prompt_tokens, first_step,
-            first_token_step, (scheduled_us - queued_us) / 1000 AS queue_ms
+            late_ms, sent_us, steady_us AS at_us, time_unix_us AS unix_us, prompt_tokens,
+            first_step, first_token_step, (scheduled_us - queued_us) / 1000 AS queue_ms
         FROM requests LEFT JOIN (
             SELECT run, dp_rank, step AS first_token_step, late_ms FROM late_steps
         ) USING (run, dp_rank, first_token_step)

@@ -32,8 +32,11 @@ _CAUSES = {
     "slow_forward": (STEP_CAUSES["slow_forward"], "amber"),
     "compile": (STEP_CAUSES["compile"], "amber"),
     "cold": (STEP_CAUSES["cold"], "grey"),
+    "paused": (STEP_CAUSES["paused"], "grey"),
+    "unexplained": (STEP_CAUSES["unexplained"], "slate"),
     "unknown": ("not known", "grey"),
 }
+_BATCH = ("decode_tokens", "streams", "requests", "held_tokens")
 # The same on every plot, so that their times line up.
 _MARGIN = {"l": 58, "r": 44, "t": 8, "b": 40}
 
@@ -115,7 +118,7 @@ def _opening(row: Row, what: str) -> str:
 
 
 def _step_lines(row: Row) -> list[str]:
-    lines = [] if row["requests"] is None else [f"Batch: {describe_batch(row)}"]
+    lines = [] if row["requests"] is None else [f"Batch: {describe_batch(*map(row.get, _BATCH))}"]
     if row.get("kv_usage") is not None:
         lines.append(f"{row['waiting']:,} waiting; KV cache {row['kv_usage']:.0%} full")
     return lines

@@ -1,0 +1,44 @@
+"""A worker is ready to run, and has no CPU."""
+
+from vllm_probe.causes.cause import Advice, Cause, Explanation
+from vllm_probe.causes.flags import Flags
+from vllm_probe.formats.totals import Totals
+from vllm_probe.wording import duration
+
+
+def explain(totals: Totals, flags: Flags) -> Explanation:
+    throttled = next(iter(totals.by_reason(CAUSE.kind))) == "throttled"
+    reason = "the container reached its CPU limit" if throttled else "the host was busy"
+    evidence = [
+        (wait.time_unix_us, f"a step waited about {duration(wait.us / 1000)} for a CPU.")
+        for wait in totals.of(CAUSE.kind).longest
+    ]
+    text = f"The worker waited for a CPU, because {reason}."
+    return Explanation(text, Advice(more_cpu(throttled)), evidence)
+
+
+def more_cpu(throttled: bool) -> str:
+    """`throttled` says that the cgroup's CPU limit, and not other work, took the CPU away."""
+    if throttled:
+        return (
+            "Raise or remove the container's CPU limit (resources.limits.cpu, or docker's "
+            "`--cpus`). vLLM needs a core for each worker, one for the engine and one for the API "
+            "server. The price: fewer cores for other containers."
+        )
+    return (
+        "Move other work off this host, or give vLLM cores of its own (taskset, docker's "
+        "`--cpuset-cpus`, or a higher resources.requests.cpu). No vLLM flag helps. The price: "
+        "fewer cores for that work."
+    )
+
+
+CAUSE = Cause(
+    kind="host_contention",
+    headline="Tokens are slow because the server waits for a CPU.",
+    name="waits for a CPU",
+    share=0.15,
+    explain=explain,
+    alert="VllmHostContention",
+    meaning="A worker was ready to run, and had no CPU",
+    cure="Raise the container's CPU limit, or move other work off the host",
+)

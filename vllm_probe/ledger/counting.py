@@ -1,0 +1,100 @@
+"""Adds settled steps, and what an API server saw, to `Totals`."""
+
+from collections.abc import Iterable
+
+from vllm_probe.formats.delivery import Delivery
+from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
+from vllm_probe.formats.totals import Totals, Wait
+from vllm_probe.ledger import parts
+from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
+from vllm_probe.ledger.step import Step
+
+# A step's wait for a CPU is worth showing as evidence from this length.
+_NOTED_WAIT_US = 2000
+
+
+def count_steps(totals: Totals, steps: Iterable[Step]) -> Totals:
+    """Every request in the engine spends each step's time, running or waiting."""
+    decode_us, cpu_waits_us = 0.0, dict.fromkeys(parts.CPU_WAITS, 0.0)
+    for step in steps:
+        row = step.row
+        totals.busy_us += row.interval_us
+        totals.cpu_wait_us += step.cpu_wait_us
+        is_notable = step.held_tokens or step.stalls or step.cpu_wait_us > _NOTED_WAIT_US
+        if is_notable or row.waiting or step.arrivals or not row.requests:
+            _count_step(totals, step)
+        else:
+            decode_us += row.running * step.decode_us
+            cpu_waits_us[step.cpu_part] += row.running * step.cpu_wait_us
+    for part, us in {parts.DECODE: decode_us, **cpu_waits_us}.items():
+        if us:
+            totals[part].us += us
+    return totals
+
+
+def _count_step(totals: Totals, step: Step) -> None:
+    row, held = step.row, min(step.row.streams, step.row.running) * step.interferes
+    totals[parts.DECODE if row.requests else parts.NO_STEP].us += row.running * step.decode_us
+    totals[parts.PREFILL].us += (row.running - held) * step.prefill_us
+    if held:
+        count_wait(totals, parts.OTHERS_PREFILL, step, step.prefill_us, held)
+    if row.waiting:
+        waited_us = step.decode_us + step.prefill_us
+        count_wait(totals, parts.queued_for(row.limit), step, waited_us, row.waiting)
+    for part, us in step.lost.items():
+        count_wait(totals, part, step, us, row.running + row.waiting)
+    totals.preemptions += row.preemptions
+    for gap_us in row.resumed_gaps_us:
+        totals[parts.KV_CACHE].note(Wait(step.unix_us + row.interval_us - gap_us, gap_us))
+    for arrival in step.arrivals or ():
+        count_arrival(totals, *arrival)
+
+
+def count_arrival(totals: Totals, part: str, wait: Wait, behind: Step | None) -> None:
+    totals[part].add(wait.us, **(_state(part, behind) if behind else {}))
+    if not (behind or parts.cause_of(part) == "ordinary"):
+        # One long prompt, or one slow download of an image, says nothing about the server.
+        totals[part].note(wait, may_freeze=False)
+
+
+def count_wait(totals: Totals, part: str, step: Step, us: float, requests: int) -> None:
+    """Some requests each spent `us` of a step on a part."""
+    cost, cause = totals[part], parts.cause_of(part)
+    cost.add(requests * us, **_state(part, step))
+    if cause not in ("ordinary", "queueing", "preemption"):
+        wait = Wait(step.unix_us, us, requests, step.held_tokens, step.decode_us)
+        cost.note(wait, may_freeze=part not in parts.CPU_WAITS)
+
+
+def _state(part: str, step: Step) -> dict[str, float]:
+    """What the advice against a part depends on."""
+    row = step.row
+    if part == parts.OTHERS_PREFILL:
+        return {
+            "tokens": step.held_tokens,
+            "floor_tokens": step.floor_tokens,
+            "running": row.running,
+        }
+    if part == parts.KV_CACHE or parts.cause_of(part) == "queueing":
+        return {"running": row.running, "waiting": row.waiting, "kv_usage": row.kv_usage}
+    return {}
+
+
+def count_deliveries(totals: Totals, rows: Iterable[Delivery]) -> Totals:
+    """While tokens wait long in an API server, each rise of that wait is a stream's loss."""
+    for row in rows:
+        if row.late_us >= API_DELAY_FROM_US and row.added_us > 0:
+            totals[parts.API_OUTPUT].add(row.outputs * row.added_us)
+            # The wait may have built up over many steps, and no stream then froze.
+            wait = Wait(row.time_unix_us, row.late_us, row.outputs)
+            totals[parts.API_OUTPUT].note(wait, may_freeze=2 * row.added_us > row.late_us)
+    return totals
+
+
+def count_stalls(totals: Totals, stalls: Iterable[Stall]) -> Totals:
+    for stall in stalls:
+        if stall.kind == "event_loop":
+            totals.held_loop.add(us := 1e6 * stall.seconds)
+            where = SUSPENDED_SERVER if stall.coroutine == SUSPENDED_SERVER else stall.where
+            totals.held_loop.note(Wait(stall.time_unix_us, us, where=where))
+    return totals
