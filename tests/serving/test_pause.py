@@ -36,5 +36,7 @@ def test_a_refusal_and_a_pause_are_saved_as_what_they_are(version, tmp_path):
     after = [row for row in rows if row["step"] > paused[-1]["step"]]
     assert max(max(row["interval_us"], row["token_gap_us"]) for row in after) < PAUSE_S * 1e6
     assert after[0]["prefill_tokens"] > 1
+    for row in read_series(server.folder, layout.REQUESTS):
+        assert 0 < row["sent_us"] <= row["queued_us"]
     assert_records_join_steps(server.folder)
     assert probe_json("why", server.folder, "--request", request.result()["id"])["requests"]

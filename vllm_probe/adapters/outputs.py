@@ -1,4 +1,4 @@
-"""The engine's outputs in the API server: when they go out, and an error that stops them."""
+"""The API server's side of an engine: requests sent, outputs handed on, and a fatal error."""
 
 import asyncio
 from functools import wraps
@@ -12,6 +12,20 @@ from vllm_probe.timing.steps import Call
 
 # On the engine's client: the outputs that the handler took last.
 _TAKEN = "_vllm_probe_taken"
+
+
+def _wrap_send(send: Call) -> Call:
+    @wraps(send)
+    def noted_send(*args: Any, **kwargs: Any) -> Any:
+        if (agent := current_agent()) and agent.features.deliveries.on:
+            with agent.features.deliveries:
+                # Aborts and utility calls go this way too, and have no time of arrival.
+                for each in (*args, *kwargs.values()):
+                    if arrival_s := getattr(each, "arrival_time", None):
+                        agent.deliveries.sent(arrival_s)
+        return send(*args, **kwargs)
+
+    return noted_send
 
 
 def _wrap_get_output(get_output: Call) -> Call:
@@ -57,6 +71,7 @@ def _wrap_propagate_error(propagate: Call) -> Call:
 
 
 WRAPPERS: list[tuple[table.Entry, Wrap]] = [
+    (table.SEND_REQUEST, _wrap_send),
     (table.TAKE_OUTPUTS, _wrap_get_output),
     (table.OUTPUTS_FAILED, _wrap_propagate_error),
 ]

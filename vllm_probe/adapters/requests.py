@@ -2,11 +2,12 @@
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from time import perf_counter_ns, time
 from typing import Any
 
 from vllm_probe.adapters.batch import Lengths
+from vllm_probe.agent.engine import EngineExporter
 from vllm_probe.formats.request import RequestRow, without_prefix
 from vllm_probe.formats.scheduler import SchedulerStep
 
@@ -70,18 +71,17 @@ class Followed:
 
 
 class Requests:
-    """For the engine's thread. `keep` gets each ended request's id and row."""
+    """For the engine's thread."""
 
-    def __init__(self, run: str, dp_rank: int, keep: Callable[[str, RequestRow], None]) -> None:
+    def __init__(self, exporter: EngineExporter) -> None:
         # Requests that have been in a step, and have not ended.
         self.begun = 0
         self.open: dict[str, Followed] = {}
         self.prefilling: dict[str, Followed] = {}
         self.preempted: dict[str, Followed] = {}
         self.ended: list[Followed] = []
-        self._run = run
-        self._dp_rank = dp_rank
-        self._keep = keep
+        self._exporter = exporter
+        self._run, self._dp_rank = exporter.engine.run, exporter.engine.dp_rank
         self._arrivals = Arrivals()
 
     def add(self, request: Any) -> None:
@@ -97,6 +97,7 @@ class Requests:
             queued_us, 0, request.num_prompt_tokens, 0, "",
         )  # fmt: skip
         self.open[request.request_id] = Followed(request, row)
+        self._exporter.keep_arrival(request.arrival_time, row)
 
     def admit(self, ids: Iterable[str], tokens: dict[str, int], step: SchedulerStep) -> None:
         """Note the requests that a step takes from the queue. `tokens` is its batch."""
@@ -186,7 +187,7 @@ class Requests:
             row.end_us = now_us - row.monotonic_us
             row.output_tokens = followed.tokens = request.num_output_tokens
             row.finish = str(request.get_finished_reason())
-            self._keep(request.request_id, row)
+            self._exporter.keep_request(request.request_id, row)
         self.ended = []
 
 

@@ -92,7 +92,7 @@ class SchedulerWatch:
         self._exporter = exporter
         self._feature = feature
         self._run, self._dp_rank = exporter.engine.run, exporter.engine.dp_rank
-        self._requests = Requests(self._run, self._dp_rank, exporter.keep_request)
+        self._requests = Requests(exporter)
         self._admission = Admission(scheduler, exporter.engine, self._guarded)
         # Steps whose output has not come, by their ENGINE_BATCH: the row, each request's tokens,
         # and the requests to look at then.
@@ -208,7 +208,7 @@ class SchedulerWatch:
 
     def _fail(self, error: Exception) -> None:
         """Let go of the requests, and of the mark that would make this engine read as stuck."""
-        self._requests = Requests(self._run, self._dp_rank, self._exporter.keep_request)
+        self._requests = Requests(self._exporter)
         self._pending.clear()
         self._admission.clear()
         self._exporter.in_wait = False

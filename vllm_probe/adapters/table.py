@@ -304,9 +304,10 @@ SERVE_HTTP = _add(
     releases=_ALL,
 )
 _NO_DELIVERIES = "latency leaves out the time for which tokens wait in the API server"
-TAKE_OUTPUTS = _requests(
-    _NO_DELIVERIES, "vllm.v1.engine.core_client:AsyncMPClient.get_output_async"
-)
+_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
+TAKE_OUTPUTS = _requests(_NO_DELIVERIES, f"{_CLIENT}.get_output_async")
+# The data-parallel clients override `add_request_async`, and send through this too.
+SEND_REQUEST = _requests("a request's time in the API server is not seen", f"{_CLIENT}._send_input")
 _requests(
     _NO_DELIVERIES, "vllm.v1.engine:EngineCoreOutputs", fields="engine_index outputs timestamp"
 )
