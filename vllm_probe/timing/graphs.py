@@ -5,16 +5,17 @@ they ran, and tally.py scales the timed calls up.
 """
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import wraps
+from functools import partial, wraps
 from statistics import median
 from typing import Any
 
 from vllm_probe.formats.names import ALL_REDUCE
 from vllm_probe.timing.capture import CaptureGate
-from vllm_probe.timing.steps import ForwardTape
+from vllm_probe.timing.steps import ForwardTape, Steps
 from vllm_probe.timing.structure import Seam
 from vllm_probe.timing.tape import CLOSE, NODE_COST, OPEN, UNTIMED, Edge, Mark, current
 
@@ -165,6 +166,8 @@ class GraphTiming:
         self.layer_kinds: dict[int | None, int] = {}
         # Regions of timed layers that have begun and not ended, in this graph or an earlier piece.
         self.open_regions = 0
+        # The graphs that the last detail forward replayed.
+        self._replayed: weakref.WeakSet[_Nodes] = weakref.WeakSet()
 
     def choose_among(self, seams: Sequence[Seam]) -> None:
         """Choose the layers to time. Call it before making their regions."""
@@ -206,6 +209,12 @@ class GraphTiming:
         except Exception as error:
             self.fault(error)
 
+    def _save_replayed(self, steps: Steps) -> None:
+        """Wait for a detail forward's replays before the next model call, and not inside it."""
+        steps.before_model = None
+        while self._replayed:
+            self._save_unread(self._replayed.pop())
+
     def wrap_reset(self, reset: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(reset)
         def forgetting_reset(graph: Any) -> Any:
@@ -244,6 +253,8 @@ class GraphTiming:
         # A piece without events has nothing to overwrite, so its next replay need not wait.
         if any(event is not None for _, event in nodes.edges):
             nodes.unread = sample
+            self._replayed.add(nodes)
+            tape.steps.before_model = partial(self._save_replayed, tape.steps)
 
 
 class GraphRegion:

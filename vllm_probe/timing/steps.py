@@ -103,6 +103,8 @@ class Steps:
         self.annotate: Callable[[int, Call], Call] | None = None
         # During such a half: runs before a call of the model that is not one graph's replay.
         self.before_layers: Callable[[], None] | None = None
+        # Runs before a step's first call of the model is timed.
+        self.before_model: Callable[[], None] | None = None
         self._before_work = before_work
         self._read_work = read_work
         self._layers_failed = layers_failed
@@ -200,6 +202,8 @@ class Steps:
         if self._row_has_model or cells[cell + EXECUTE_EDGE + 1]:
             with _MODEL_TIMER:
                 return call(*args, **kwargs)
+        if self.before_model:
+            self.before_model()
         cells[cell + _GRAPH] = _GRAPH_NUMBERS.get(graph, 0)
         cells[cell + _PADDED_TOKENS] = padded_tokens or 0
         self._in_model = self._row_has_model = True

@@ -147,18 +147,25 @@ def tally(marks: Timeline) -> Totals:
         for name, calls in nesting.by_name.items()
     }
     # An untimed call gets the mean of its kind's timed ones, out of its parent's self time.
+    scaled, wanted_ns = [], Counter[str | None]()
     for (name, layer_kind, parent), count in nesting.untimed.items():
         if timed := nesting.in_graph.get((name, layer_kind)):
             total_ns, self_ns = (
                 ns * count // len(timed.opens) for ns in timed.total_and_self_ns(*device)
             )
-            total = totals[name]
-            total[4] = total[4] or total[0]
-            total[0] += count
-            total[1] += total_ns
-            total[2] += self_ns
-            if parent in totals:
-                totals[parent][2] = max(0, totals[parent][2] - self_ns)
+            scaled.append((name, parent, count, total_ns, self_ns))
+            wanted_ns[parent] += self_ns
+    # Event nodes keep a timed layer's kernels from starting early, so those means may not fit.
+    fits: dict[str | None, float]
+    fits = {p: min(1, totals[p][2] / ns) for p, ns in wanted_ns.items() if ns and p in totals}
+    for name, parent, count, total_ns, self_ns in scaled:
+        total, share = totals[name], fits.get(parent, 1)
+        total[4] = total[4] or total[0]
+        total[0] += count
+        total[1] += int(share * total_ns)
+        total[2] += int(share * self_ns)
+        if parent in totals:
+            totals[parent][2] = max(0, totals[parent][2] - int(share * self_ns))
     return totals
 
 

@@ -82,7 +82,7 @@ def assert_true_times(regions, tolerance_ms=1e-4):
     for name, each_ms in self_ms.items():
         assert regions[name]["count"] == LAYERS
         assert regions[name]["self_ms"] == pytest.approx(LAYERS * each_ms, abs=tolerance_ms)
-    assert regions["layer.mlp"]["total_ms"] == pytest.approx(LAYERS * 0.6, abs=1e-4)
+    assert regions["layer.mlp"]["total_ms"] == pytest.approx(LAYERS * 0.6, abs=tolerance_ms)
     whole_ms = sum(region["self_ms"] for region in regions.values())
     assert whole_ms == pytest.approx(regions["step.execute"]["total_ms"], abs=tolerance_ms)
 
@@ -109,6 +109,22 @@ def test_only_the_replay_after_a_detail_forward_waits(bench):
     assert_true_times(detailed)
     assert [set(regions) for regions in plain] == [{"step.execute", "model.forward"}] * 5
     assert bench.cuda.waits == 1
+
+
+def test_that_wait_is_over_before_the_next_model_call_is_timed(bench):
+    graph, waits = bench.capture(), []
+    for _ in range(2):
+        bench.rig.step(lambda: (waits.append(bench.cuda.waits), graph.replay()))
+    assert (waits, bench.cuda.waits) == ([0, 1], 1)
+
+
+def test_layers_that_their_nodes_slow_down_are_not_scaled_beyond_the_whole(bench):
+    for layer in bench.rig.graphs.layers:
+        bench.model.blocks[2 * layer + 1].forward = partial(bench.cuda.kernel, 0.9)
+    bench.rig.step(bench.capture().replay)
+    (regions,) = read(bench)
+    whole_ms = sum(region["self_ms"] for region in regions.values())
+    assert whole_ms == pytest.approx(regions["step.execute"]["total_ms"], abs=1e-4)
 
 
 def test_one_graph_replayed_twice_in_a_forward_counts_twice(bench):
