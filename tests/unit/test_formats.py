@@ -191,6 +191,11 @@ def test_the_commands_answer_as_the_release_that_wrote_the_launch_did(launch, co
         # Its summary had a rule of its own, by which steps of 1.6 and 2.3 times the usual were
         # slow. The one rule in ledger/slow_rule.py asks for three times.
         old["slow_steps"] = {"count": 0, "excess_ms": 0.0, "time_share": 0.0}
+    if (launch, command) == (OUT_OF_MEMORY, "summary"):
+        # These are estimates, and the requests' time has gained their way to the engine.
+        new = probe_json(command, launch.relative_to(V1))
+        assert new["delays"]["request_s"] == pytest.approx(old.pop("delays")["request_s"], rel=0.1)
+        assert new["engine_time"] == pytest.approx(old.pop("engine_time"), abs=50)
     new = probe_json(command, launch.relative_to(V1))
     if command == "summary":
         # Findings are in order of cost now, and there are more kinds.

@@ -75,8 +75,10 @@ class Prices:
         return self.fixed + a * work[0] + b * work[1] + c * work[2] + d * work[3]
 
     def at_nearest_size(self, work: Work) -> float:
-        """The time of a batch that is cut down to `reach`, if it is larger."""
-        return self.fixed + (self.time(work) - self.fixed) / max(1, work.size / self.reach)
+        """The time of a batch that is scaled to the nearest size that the prices hold for."""
+        size = work.size or self.smallest
+        scale = min(max(size, self.smallest), self.reach) / size
+        return self.fixed + (self.time(work) - self.fixed) * scale
 
 
 @dataclass(frozen=True)

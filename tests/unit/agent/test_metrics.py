@@ -106,6 +106,8 @@ def test_a_callers_metadata_never_becomes_a_label():
     }
 
 
+# An engine has these rows only for the causes that it has met.
+OF_DELAYS = ("delay_reason_seconds_total", "delay_state_total", "advice_info")
 SHAPES = ("decode_shape_seconds_total", "decode_shape_forwards_total", "decode_shape_context_total")
 
 
@@ -158,7 +160,7 @@ def test_every_row_full_at_tp8_stays_under_3000_series_and_says_what_it_left_out
 def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_up_only_shapes():
     faults = ("errors_total", "dropped_total", "crashes_total", "hangs_total", "gpu_lost")
     first, second, *_, engine, api_server = full_node(
-        (*faults, "not_recording", "forward_seconds", "delay_state_total", "advice_info")
+        (*faults, "not_recording", "forward_seconds", *OF_DELAYS)
     )
     with_shapes, others = (json.loads(worker.state)["metrics"] for worker in (first, second))
     shapes = [

@@ -116,7 +116,7 @@ METRICS = {
     "events_total": Metric("counter", "Calls of bi100_profile_count.", ("counter",), 12),
     "dropped_total": Metric("counter", "Items that the probe could not keep.", ("what",), 14),
     "errors_total": Metric("counter", "Faults inside the probe.", ("feature",), 16),
-    "not_recording": Metric("gauge", "1 if records or a feature are missing.", ("reason",), 5),
+    "not_recording": Metric("gauge", "1 if records or a feature are missing.", ("reason",), 6),
     "omitted_series": Metric("gauge", "Series left out of this scrape to stay under the cap."),
     "overhead_seconds_total": Metric(
         "counter", "The probe's own time, on the serving thread or on its own.", ("thread",), 2

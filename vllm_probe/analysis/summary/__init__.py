@@ -62,11 +62,7 @@ _HEADLINES = {
     "restarted": "The server failed, and was started again.",
     "not_recording": "The probe is not recording some workers, so these figures leave them out.",
     "unlike_runs": "This input mixes runs that are not alike, so its figures describe none.",
-    "all_reduce": "The links between the GPUs failed their check.",
-    "late_rank": "One rank is slower than its peers.",
-    "gpu": "A GPU is throttled, slow or faulty.",
     "trend": "The same work has become slower than it was.",
-    "bound": "The GPU waits for the host, which limits the speed of decoding.",
 }
 
 

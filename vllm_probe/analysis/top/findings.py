@@ -23,5 +23,6 @@ def judge(counts: Counts, api_server: Counts, flags: Flags) -> list[Finding]:
     found += findings_of(MetricsReader(counts, api_server, flags))
     if counts.value("all_reduce_status", "MAJOR"):
         text = "The all-reduce check at start-up gave MAJOR."
-        found.append(Finding("all_reduce", text, advice="Run `vllm-probe summary` for the causes."))
+        advice = "Run `vllm-probe summary` for the causes."
+        found.append(Finding("all_reduce", text, advice=advice))
     return found
