@@ -2,12 +2,16 @@
 
 import time
 from datetime import datetime, timezone
+from functools import partial
 
 import pytest
 
 from scripts import demo_client
+from tests.one_answer import Answer, assert_alerts_agree
 from tests.rig import read_series
 from tests.serving.server import probe_json, until
+from vllm_probe.analysis.top import Server, Snapshot
+from vllm_probe.analysis.top.scrape import Endpoint
 from vllm_probe.formats import layout
 
 # Rows reach the files within this time of a server's going idle.
@@ -29,12 +33,30 @@ class Case:
     def __init__(self, server, users, then=lambda: None):
         # Host samples span about a second, so this keeps the case before out of this one's.
         time.sleep(1)
-        since = moment()
+        self.server, self.metrics_before, since = server, self.scrape(server), moment()
         self.replies = server.client.run(users)
         then()
         time.sleep(SAVED_S)
         self.folder, self.window = server.folder, ("--since", since, "--until", moment())
         self.summary = probe_json("summary", self.folder, *self.window)
+
+    @staticmethod
+    def scrape(server):
+        """Once the ledger has counted every step that has been saved."""
+        saved_s = total(read_series(server.folder, layout.SCHEDULER), "interval_us") / 1e6
+        counted = partial(server.metric, "vllm_probe_step_seconds_total")
+        until(lambda: counted() >= saved_s - 1e-4, 10, "count of every step")
+        return Endpoint(server.url).fetch()
+
+    def assert_top_and_the_alerts_agree(self, tmp_path):
+        """With `summary`, on the first finding and its flag."""
+        first = next((each for each in self.summary["findings"] if each["problem"]), {})
+        answer = Answer(first.get("kind"), *[each["flag"] for each in first.get("changes", ())][:1])
+        texts = self.metrics_before, self.scrape(self.server)
+        top = Server("a", iter([Snapshot(texts[0], 0), Snapshot(texts[1], 20)]).__next__)
+        (engine,) = [top.engines() for _ in texts][-1]
+        assert Answer.of(engine.findings)[:2] == answer[:2], engine.findings
+        assert_alerts_agree([(answer, *texts)], tmp_path)
 
     @property
     def latency(self):

@@ -56,7 +56,7 @@ class TestFrozen:
 
     @pytest.mark.parametrize(
         ("role", "rank", "kind"),
-        [("api_server", None, "stalls"), ("engine", None, "gap"), ("worker", 0, "gap")],
+        [("api_server", None, "api_server"), ("engine", None, "gap"), ("worker", 0, "gap")],
     )
     def test_a_suspended_process_shows_as_its_users_felt_it(self, server, role, rank, kind):
         time.sleep(2)
@@ -139,7 +139,10 @@ def test_rollups_show_a_suspended_api_server(tmp_path):
         replies = streams_during(server, lambda: freeze(server.process.pid))
         server.stop()
     summary = probe_json("summary", from_rollups_alone(server.folder, tmp_path / "pruned"))
-    assert (summary["rollups"]["reason"], summary["findings"][0]["kind"]) == ("pruned", "stalls")
+    assert (summary["rollups"]["reason"], summary["findings"][0]["kind"]) == (
+        "pruned",
+        "api_server",
+    )
     felt_ms = latency(replies)["inter_token"]["max_ms"]
     assert summary["inter_token"]["max_ms"] == pytest.approx(felt_ms, rel=0.1)
 

@@ -1,4 +1,4 @@
-"""Five causes of slow tokens, planted one at a time, with a streaming client as the witness.
+"""Six causes of slow tokens, planted one at a time, with a streaming client as the witness.
 
 One server's flags allow them all, and the traffic chooses among them. Each case is judged by the
 summary of its own period.
@@ -15,9 +15,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scripts.demo_client import Request, user
+from tests.one_answer import Answer
+from tests.rig import read_series
 from tests.serving import checks, engine_checks
 from tests.serving.engine_checks import Case, assert_why_names, problems, witnessed
 from tests.serving.server import Server, probe_command, probe_json, until
+from vllm_probe.analysis.read.database import open_database
+from vllm_probe.analysis.read.history import History
+from vllm_probe.analysis.read.raw_reader import raw_reader
+from vllm_probe.analysis.read.reader import findings_of
+from vllm_probe.analysis.read.recording import load
+from vllm_probe.analysis.read.rollup_reader import RollupReader
+from vllm_probe.analysis.read.selection import Selection
 from vllm_probe.formats import layout
 
 SEQS = 4
@@ -88,23 +97,25 @@ def server(tmp_path_factory):
         yield server
 
 
-def test_a_healthy_run_has_no_finding(server):
+def test_a_healthy_run_has_no_finding(server, tmp_path):
     case = witnessed(lambda attempt: Case(server, chats(("healthy", attempt))))
     assert problems(case.summary) == [], case.summary["findings"]
     assert "healthy" in probe_command("summary", case.folder, *case.window).stdout[:200].lower()
     parts_ms = engine_checks.why(case.folder, case.latest_first_token.id)["parts_ms"]
     assert max(parts_ms, key=parts_ms.get) == "decode"
+    case.assert_top_and_the_alerts_agree(tmp_path)
 
 
-def test_long_prompts_among_short_chats(server):
+def test_long_prompts_among_short_chats(server, tmp_path):
     case = witnessed(lambda attempt: Case(server, long_prompts_among_chats(("long", attempt))))
     advice = first_finding(case.summary, "prefill_interference")["advice"]
     assert "--max-num-batched-tokens" in advice
     assert "2048" in advice.replace(",", "")
     assert_why_names(case.folder, case.longest_gap, "other_prefills")
+    case.assert_top_and_the_alerts_agree(tmp_path)
 
 
-def test_too_few_kv_blocks(server):
+def test_too_few_kv_blocks(server, tmp_path):
     def run(attempt):
         before = server.metric("vllm:num_preemptions_total")
         case = Case(server, more_context_than_blocks(("blocks", attempt)))
@@ -118,16 +129,18 @@ def test_too_few_kv_blocks(server):
     frozen_ms = case.latency["inter_token"]["max_ms"]
     assert case.summary["inter_token"]["max_ms"] == pytest.approx(frozen_ms, rel=0.05)
     assert_why_names(case.folder, case.longest_gap, "preempted")
+    case.assert_top_and_the_alerts_agree(tmp_path)
 
 
-def test_too_low_a_max_num_seqs(server):
+def test_too_low_a_max_num_seqs(server, tmp_path):
     case = witnessed(lambda attempt: Case(server, more_chats_than_seqs(("seqs", attempt))))
     assert "--max-num-seqs" in first_finding(case.summary, "queueing")["advice"]
     assert SEQS < case.summary["scheduler"]["max_waiting"] <= 3 * SEQS
     assert_why_names(case.folder, case.latest_first_token, "queued")
+    case.assert_top_and_the_alerts_agree(tmp_path)
 
 
-def test_a_busy_host(server):
+def test_a_busy_host(server, tmp_path):
     def run(attempt):
         with contextlib.ExitStack() as burning:
             burning.enter_context(burners_beside(server.pid_of(tp_rank=0)))
@@ -136,6 +149,26 @@ def test_a_busy_host(server):
     case = witnessed(run)
     first_finding(case.summary, "host_contention")
     assert_why_names(case.folder, case.longest_gap, "stalls")
+    case.assert_top_and_the_alerts_agree(tmp_path)
+
+
+def test_huge_prompts_that_hold_up_the_tokenizer(server, tmp_path):
+    def send_huge(number):
+        body = {"model": server.model, "prompt": f"{number} " + "many words " * 150_000}
+        server.request("/v1/completions", body | {"truncate_prompt_tokens": 16, "max_tokens": 2})
+
+    texts = [[Request(f"Chat {n}, turn {turn}", 8, 0.2) for turn in range(4)] for n in range(3)]
+    with ThreadPoolExecutor(2) as pool:
+        # After the second that a case waits.
+        pool.submit(time.sleep, 1), pool.submit(time.sleep, 1)
+        huge = pool.map(send_huge, range(6))
+        case = Case(server, texts, then=lambda: list(huge))
+    first_finding(case.summary, "api_server")
+    request = engine_checks.why(case.folder, case.latest_first_token.id)
+    assert (request["main_cause"], request["causes"][0]["kind"]) == ("other", "api_server")
+    assert request["total_ms"] == pytest.approx(case.latest_first_token.total_ms, rel=0.1, abs=100)
+    assert all("sent_us" in row for row in read_series(server.folder, layout.REQUESTS))
+    case.assert_top_and_the_alerts_agree(tmp_path)
 
 
 def test_a_stopped_worker(server, tmp_path):
@@ -159,6 +192,22 @@ def test_a_stopped_worker(server, tmp_path):
     during = engine_checks.moment(reply.sent_unix_s + STOPPED_S / 2)
     (request,) = probe_json("why", server.folder, "--at", during)["requests"]
     assert request["main_cause"] == "stalls"
+
+
+def test_the_servers_ledger_is_that_of_its_raw_rows(server):
+    """Over every case so far. The rollups and the metrics are the server's own count."""
+    Case.scrape(server)
+    rollups = History([str(server.folder)]).select(Selection()).rollups
+    with open_database() as database:
+        raw = raw_reader(load(database, [server.folder]))
+    saved = RollupReader(rollups, raw.flags)
+    assert Answer.of(findings_of(saved)) == Answer.of(findings_of(raw))
+    for kind in ("api_server", "gap", "host_contention", "preemption", "prefill_interference"):
+        seconds = pytest.approx(raw.totals.of(kind).us / 1e6, rel=0.05, abs=0.5)
+        assert saved.totals.of(kind).us / 1e6 == seconds, kind
+        assert server.metric("vllm_probe_delay_seconds_total", cause=kind) == seconds, kind
+    lives_us = sum(row["end_us"] for row in read_series(server.folder, layout.REQUESTS))
+    assert raw.totals.request_us == pytest.approx(lives_us, rel=0.05)
 
 
 def test_an_unknown_id_is_said_to_be_unknown(server):

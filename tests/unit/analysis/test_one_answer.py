@@ -2,20 +2,17 @@
 
 import json
 import random
-import re
 import shutil
 from collections import Counter
 from functools import partial
-from typing import NamedTuple
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.one_answer import Answer, assert_alerts_agree
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.engine_model import simulate
 from tests.unit.analysis.live import replay
 from tests.unit.analysis.workload import command, summary
-from tests.unit.deploy.test_deploy import evaluate, selector
 from vllm_probe.analysis.read.database import open_database
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.paths import resolve
@@ -30,18 +27,6 @@ from vllm_probe.cli.top import read_folder
 from vllm_probe.formats import layout
 
 WORKLOADS = 100
-_ALERTED = re.compile(r"vllm_probe_(request_seconds|delay_seconds|freezes|advice)_(total|info) ?\{")
-
-
-class Answer(NamedTuple):
-    kind: str | None = None
-    flag: str | None = None
-    value: object = None
-
-    @classmethod
-    def of(cls, findings):
-        changes = [(c.flag, c.value) for each in findings[:1] for c in each.changes[:1]]
-        return cls(*[each.kind for each in findings[:1]], *(changes[0] if changes else ()))
 
 
 def workload(seed):
@@ -120,26 +105,7 @@ def test_each_source_gives_the_raw_rows_answer(source, swept):
 
 
 def test_the_alerts_give_the_raw_rows_answer(swept, tmp_path):
-    """Each workload is an instance in a real Prometheus, which serves it again every minute."""
-    inputs, first, advised = [], {}, {}
-    for seed, (by_source, text) in enumerate(swept):
-        lines = "\n".join(filter(_ALERTED.match, text.decode().splitlines()))
-        for each in (s for family in text_string_to_metric_families(lines) for s in family.samples):
-            values = "1x12" if each.name.endswith("_info") else f"0+{each.value:f}x12"
-            labels = {k: v for k, v in each.labels.items() if v} | {"job": "vllm", "instance": seed}
-            inputs.append({"series": each.name + selector(**labels), "values": values})
-        if kind := by_source["raw"].kind:
-            first[selector(instance=seed, cause=kind)] = 1
-        # The engine cannot see the API server, so that alert names its one flag in its own text.
-        if (flag := by_source["raw"].flag) and flag not in CAUSES[kind].cure:
-            advised[selector(instance=seed, flag=flag)] = 1
-    firing = 'vllm_probe:first_finding:5m and on (instance, cause) ALERTS{alertstate="firing"}'
-    flags = f'vllm_probe_advice_info{{cause!="api_server"}} and on (instance, cause) ({firing})'
-    checks = [
-        (11, f"count by (instance, cause) ({firing})", first),
-        (11, f"count by (instance, flag) ({flags})", advised),
-    ]
-    evaluate(tmp_path, inputs, checks)
+    assert_alerts_agree([(by_source["raw"], b"", text) for by_source, text in swept], tmp_path)
 
 
 PLANTED = {
@@ -163,6 +129,7 @@ def test_every_command_puts_the_planted_cause_first(kind, tmp_path):
     assert (first["kind"], first["changes"]) == (kind, others[0]["changes"])
     assert first["cost_s"] == pytest.approx(others[0]["cost_s"], rel=0.01)
     assert command("top", served.folder).stdout.startswith(headline)
+    assert headline in command("fleet", served.folder).stdout.replace("\n", " ").split("  ")[0]
     worst = max(served.requests, key=lambda request: request.total_ms / request.output_tokens)
     (request,) = command_json("why", served.folder, "--request", worst.id)["requests"]
     assert max(request["causes_ms"], key=request["causes_ms"].get) == kind
@@ -175,3 +142,10 @@ def test_every_command_puts_the_planted_cause_first(kind, tmp_path):
 
 def command_json(*arguments):
     return json.loads(command(*arguments, "--json").stdout)
+
+
+def test_the_page_opens_with_huge_prompts_in_the_api_server(tmp_path):
+    folder = simulate(tmp_path, **planted.HUGE_PROMPTS).folder
+    command("report", folder, "-o", page := tmp_path / "page.html")
+    shown = {kind: page.read_text().find(cause.headline) for kind, cause in CAUSES.items()}
+    assert [kind for kind, place in shown.items() if place >= 0] == ["api_server"]

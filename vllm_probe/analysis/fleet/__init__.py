@@ -19,8 +19,11 @@ from vllm_probe.analysis.read.differences import (
 )
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
+from vllm_probe.analysis.read.reader import findings_of
 from vllm_probe.analysis.read.recording import Progress
+from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import counted, iso_time
 
 _MAX_NAMED = 3
@@ -53,6 +56,8 @@ class Judged:
     causes: list[Cause]
     traffic: dict[str, str]
     group: int
+    # What costs its requests most, as in `summary`.
+    finding: Finding | None
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def judge_fleet(
             "busy the host was. Logs of unlike cards must be given apart; launch folders say more."
         )
     lost = sum(bool(replica.totals.losses) for replica in replicas)
-    sentences = [*describe_failures(failures), _verdict(rows, groups)]
+    sentences = [*describe_failures(failures), *_with_findings(_verdict(rows, groups), rows)]
     sentences += [f"{counted(lost, 'replica')} lost some data."] * bool(lost)
     return Fleet(" ".join(sentences), failures, rows, groups, notes)
 
@@ -146,6 +151,7 @@ def _row(standing: Standing, causes: list[Cause], traffic: dict[str, str], group
         causes=causes,
         traffic=traffic,
         group=group,
+        finding=next(iter(findings_of(RollupReader(totals.rollups, replica.flags))), None),
     )
 
 
@@ -175,6 +181,20 @@ def _describe_group(replicas: int, judged: int) -> str | None:
     if judged < replicas:
         return f"Not judged, as too little of their work is like their peers': {replicas - judged}."
     return None
+
+
+def _with_findings(verdict: str, rows: list[Judged]) -> list[str]:
+    """A replica can be as fast as its peers on each batch, and its requests still wait."""
+    found = [(row.finding, row) for row in rows if row.finding and not row.outlier]
+    if not found:
+        return [verdict]
+    worst = max(found, key=lambda pair: pair[0].cost_s or 0)[0]
+    alike = [row for finding, row in found if finding.kind == worst.kind]
+    where = alike[0].name if len(alike) == 1 else f"{len(alike)} of {len(rows)} replicas"
+    sentence = f"On {where}: {worst.headline}"
+    # An outlier comes first, and so does its absence where more traffic explains the waits.
+    is_first = not any(row.outlier for row in rows) and not all(row.traffic for row in alike)
+    return [sentence, verdict] if is_first else [verdict, sentence]
 
 
 def _verdict(rows: list[Judged], groups: list[Peers]) -> str:

@@ -13,9 +13,12 @@ from vllm_probe.analysis.read.blocks import Damage, read_blocks
 from vllm_probe.analysis.read.errors import STDIN
 from vllm_probe.analysis.read.history import History, SavedLaunch, extent, within
 from vllm_probe.analysis.read.losses import describe_losses, find_losses
+from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.rollups import rollups_of_log
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.rollup import HOUR_S, Rollup
@@ -37,6 +40,7 @@ class Replica:
     model: str | None
     # With all of the launch's rollups, since a capture may be from before the period.
     captured: Captured
+    flags: Flags
 
     @property
     def card(self) -> str | None:
@@ -179,7 +183,10 @@ def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
             captures_of(folders, dp_rank),
             [rollup for rollup in of_run if rollup.source.dp_rank == dp_rank],
         )
-        replicas.append(Replica(name, run, dp_rank, totals, first.launch, first.model, captured))
+        flags = flags_of(Inputs(folders))
+        replicas.append(
+            Replica(name, run, dp_rank, totals, first.launch, first.model, captured, flags)
+        )
     return replicas
 
 

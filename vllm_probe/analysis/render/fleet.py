@@ -5,7 +5,7 @@ from vllm_probe.analysis.render import terminal
 from vllm_probe.wording import counted, milliseconds, signed_percent, whole
 
 _MAX_ROWS = 20
-_MAX_NAMED = 5
+_MAX_NAMED, _MAX_FINDINGS = 5, 2
 _REMARKS = {"more_prefill": "more prefill", "more_traffic": "more traffic"}
 
 
@@ -25,6 +25,12 @@ def show(result: Fleet) -> None:
         for text in [*(cause.text for cause in row.causes), *row.traffic.values()]:
             terminal.paragraph(text, prefix="- ")
         terminal.paragraph(row.causes[0].advice, "bold", prefix="  ")
+    found = [(row.finding, row.name) for row in replicas if row.finding and not row.outlier]
+    for finding, name in sorted(found, key=lambda pair: -(pair[0].cost_s or 0))[:_MAX_FINDINGS]:
+        terminal.say()
+        terminal.line(name, "bold")
+        terminal.paragraph(finding.text, prefix="- ")
+        terminal.paragraph(finding.advice or "", "bold", prefix="  ")
     if busy := [row for row in replicas if row.traffic and not row.outlier]:
         terminal.say()
         terminal.line(
