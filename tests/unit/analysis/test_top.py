@@ -174,3 +174,9 @@ def test_a_server_that_cannot_be_read_says_why_and_hides_its_password(url, path,
 def test_a_file_or_a_missing_path_is_refused(tmp_path):
     assert "does not exist" in command("top", tmp_path / "missing", status=2).stderr
     assert "is a file" in command("top", __file__, status=2).stderr
+
+
+def test_a_server_whose_ledger_failed_is_not_called_healthy(worker):
+    worker.agent.features.ledger.fail(RuntimeError("planted"))
+    _, text = serve(worker, **planted.FEW_SEQS)
+    assert view(Snapshot(text, 0))[0].startswith("No problem shows, but")
