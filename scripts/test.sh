@@ -2,7 +2,7 @@
 # Installs what the tests need, and runs them.
 #   scripts/test.sh            unit tests, and real vLLM servers on the CPU (what CI runs)
 #   scripts/test.sh unit       unit tests alone
-#   scripts/test.sh extended   the slower servers: compiled, Ray, older releases, PP, DP, failed starts
+#   scripts/test.sh extended   the slower servers: more compiled ones, Ray, older releases, PP, DP, failed starts
 #   scripts/test.sh lint       ruff, mypy --strict and import-linter
 # Further arguments go to pytest.
 set -euo pipefail

@@ -13,8 +13,6 @@ import pytest
 from tests.serving import checks
 from tests.serving.server import ROOT, Server, probe_command, probe_json
 
-pytestmark = pytest.mark.extended
-
 GPU_PIPELINE = {"PYTHONPATH": ROOT / "tests/serving/gpu_compile", "VLLM_SERVER_DEV_MODE": 1}
 DELAY_MS = 100
 DENSE_REGIONS = ("layer.full_attn", "full_attn.attention", "layer.mlp", "layer.norms")
@@ -62,6 +60,15 @@ def assert_layers_are_timed(server, counts):
     return answer
 
 
+def test_vllms_default_mode_has_records_layers_and_a_summary(tmp_path):
+    counts = checks.compiled_counts(4)
+    with compiled(tmp_path) as server:
+        assert_layers_are_timed(server.ready(), counts)
+        summary = probe_json("summary", server.folder)
+    assert {row["region"] for row in summary["regions"] if row["phase"] == "decode"} >= {*counts}
+    assert_cache_has_no_probe(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def earlier(tmp_path_factory):
     """Two launches with the GPU's pipeline: a cold one with the probe, and one without."""
@@ -85,6 +92,7 @@ def earlier(tmp_path_factory):
     return SimpleNamespace(folder=folder, answer=answer, **found)
 
 
+@pytest.mark.extended
 class TestTheGpusPipelineFromItsCache:
     @pytest.fixture(scope="class")
     @classmethod
@@ -161,6 +169,7 @@ class TestTheGpusPipelineFromItsCache:
         assert calls["layer.mlp"] >= 2 * 4
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("model", "layers", "block", "tp"),
     [("moe", 2, "layer.moe", 2), ("moe", 2, "layer.moe", 1), ("dense", 4, "layer.mlp", 2)],
@@ -180,6 +189,7 @@ def test_layers_and_a_capture_on_every_rank(tmp_path, model, layers, block, tp):
     assert traced == traced[:1] * tp
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("version", ["0.10.2", "0.11.2", "0.19.1"])
 def test_layers_and_a_capture_on_older_releases(tmp_path, version):
     counts = checks.compiled_counts(4)
@@ -192,6 +202,7 @@ def test_layers_and_a_capture_on_older_releases(tmp_path, version):
         checks.assert_no_faults(server)
 
 
+@pytest.mark.extended
 def test_the_cpus_own_pipeline_has_the_same_output_and_cache_on_and_off(tmp_path):
     with compiled(tmp_path) as on:
         answer = assert_layers_are_timed(on.ready(), checks.compiled_counts(4))
@@ -202,6 +213,7 @@ def test_the_cpus_own_pipeline_has_the_same_output_and_cache_on_and_off(tmp_path
     assert cache_entries(tmp_path) == written
 
 
+@pytest.mark.extended
 def test_without_inductor_the_layers_are_absent_and_the_line_says_why(tmp_path):
     with compiled(tmp_path, VLLM_CPU_CI_ENV=1) as server:
         _, records = server.ready().new_records(server.complete)
