@@ -37,33 +37,35 @@ class Standing:
 def rank(replicas: list[Replica]) -> list[Standing]:
     """The slowest first. A first pass finds the odd ones, so that they are no part of the peers."""
     standings = _against(replicas, [])
-    if sum(bool(each.whole) for each in standings) < MIN_REPLICAS:
+    if len(judged := [each for each in standings if each.whole]) < MIN_REPLICAS:
         return standings
-    odd, slowest = _odd(standings), standings[0]
-    if not odd and slowest.whole.ratio >= 1 + OUTLIER_FROM:
-        # It makes the few peers that have its batches look fast, and their spread can hide it.
-        odd = [r for r in _odd(_against(replicas, [slowest.replica])) if r is slowest.replica]
+    middle, limit = _spread([each.log_ratio for each in judged])
+    odd = [each.replica for each in judged if abs(each.log_ratio - middle) > limit]
+    if len(odd) >= len(judged) / 2:
+        return standings
+    # A slow one makes the peers that have its batches look fast, and their spread can hide it.
+    if not odd and judged[0].whole.ratio >= 1 + OUTLIER_FROM:
+        odd = [judged[0].replica]
     standings = _against(replicas, odd) if odd else standings
+    usual = [each.log_ratio for each in standings if each.whole and each.is_usual]
+    # Each was set against the others, which is further than from the mean of all.
+    middle, limit = _spread([ratio * (1 - 1 / len(usual)) for ratio in usual] or [0])
     for each in standings:
         each.is_outlier = bool(
             each.whole
             and not each.is_usual
-            and each.whole.ratio >= 1 + OUTLIER_FROM
+            and each.log_ratio > max(middle + limit, math.log1p(OUTLIER_FROM))
             and each.log_ratio - each.whole.margin >= OUTLIER_FROM / 2
         )
     return standings
 
 
-def _odd(standings: list[Standing]) -> list[Replica]:
-    """Those that are far from the median, unless half of them are."""
-    judged = [each for each in standings if each.whole]
-    if len(judged) < MIN_REPLICAS:
-        return []
-    middle = median(each.log_ratio for each in judged)
-    deviation = 1.4826 * median(abs(each.log_ratio - middle) for each in judged)
-    limit = min(max(math.log1p(OUTLIER_FROM), _DEVIATIONS * deviation), math.log(_ALWAYS_ODD_FROM))
-    odd = [each.replica for each in judged if abs(each.log_ratio - middle) > limit]
-    return odd if len(odd) < len(judged) / 2 else []
+def _spread(log_ratios: list[float]) -> tuple[float, float]:
+    """Their median, and the distance from it beyond which one is odd."""
+    middle = median(log_ratios)
+    deviation = 1.4826 * median(abs(value - middle) for value in log_ratios)
+    limit = max(math.log1p(OUTLIER_FROM), _DEVIATIONS * deviation)
+    return middle, min(limit, math.log(_ALWAYS_ODD_FROM))
 
 
 def _against(replicas: list[Replica], odd: list[Replica]) -> list[Standing]:

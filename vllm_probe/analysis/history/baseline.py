@@ -31,12 +31,12 @@ WITHOUT_SUMS = (
 )
 # The summed contexts are used if so many of each side's forwards have them.
 _SUMMED_SHARE = 0.9
-# A group with fewer forwards is used only if there is no better, and says nothing of the prices.
+# A group with fewer forwards is used only if there is no better.
 _MIN_FORWARDS = 5
 # The model can be wrong by this share of a difference that it allows for.
 _MODEL_ERROR = 0.15
-# If a size varies by less in the baseline, its price is not known. A wider range tells it better.
-_LEAST_RANGE = 0.03
+# No group is taken to lie nearer to the model than this.
+_LEAST_MISFIT = 0.01
 # Kernels suit some sizes better than others, and tokens that differ by this much can meet another.
 _OTHER_SIZE = 0.1
 # A group is not judged if allowing for its batches could be wrong by more than this.
@@ -130,8 +130,7 @@ class _Means(NamedTuple):
     # The sum of the squared distances from `log_ms`.
     squares: float
     work: Work
-    # The logarithms of its tokens, its requests, a decoder's context and a prompt token's.
-    sizes: tuple[float, ...]
+    log_tokens: float
     # Summed, as in a Group.
     shares: dict[str, float]
 
@@ -147,21 +146,14 @@ def _means(phase: str, groups: dict[int, Group], summed: bool) -> dict[int, _Mea
         scale = SCALE * count
         log_ms = group.log_ms / scale
         squares = max(0, group.log_ms_squared / SCALE - count * log_ms**2)
-        tokens, requests = group.log_tokens / scale, group.log_requests / scale
         if summed:
-            decode, prefill = group.decode_tokens, group.prefill_tokens
-            context, attention = group.decode_context, group.prefill_attention
-            work = Work(decode / count, context / count, prefill / count, attention / count)
-            contexts = [
-                math.log(CONTEXT_FLOOR + context / (decode or 1)),
-                math.log(CONTEXT_FLOOR + attention / (prefill or 1)),
-            ]
+            decode = group.decode_tokens / count, group.decode_context / count
+            work = Work(*decode, group.prefill_tokens / count, group.prefill_attention / count)
         else:
-            contexts = [group.log_context / scale, 0]
-            longest = max(0, math.exp(contexts[0]) - CONTEXT_FLOOR)
-            work = guess_work(phase, math.exp(tokens), math.exp(requests), longest)
-        sizes = tokens, requests, *contexts
-        found[key] = _Means(count, log_ms, squares, work, sizes, group.shares)
+            logs = group.log_tokens, group.log_requests, group.log_context
+            tokens, requests, longest = (math.exp(each / scale) for each in logs)
+            work = guess_work(phase, tokens, requests, max(0, longest - CONTEXT_FLOOR))
+        found[key] = _Means(count, log_ms, squares, work, group.log_tokens / scale, group.shares)
     return found
 
 
@@ -190,12 +182,29 @@ class _Fit:
         self.variance = squares / freedom if freedom >= 3 else _UNKNOWN_VARIANCE
         known = [each for each in means.values() if each.forwards >= _MIN_FORWARDS]
         misses = [each.log_ms - math.log(self.usual_ms(each)) for each in known]
-        self._misfit = math.hypot(*misses) / math.sqrt(len(misses) or 1)
-        # Time grows at most about in proportion to a size, so no price is more uncertain than 1.
-        self._price_errors = [
-            _LEAST_RANGE / max(_LEAST_RANGE, max(sizes) - min(sizes))
-            for sizes in zip(*(each.sizes for each in known), strict=True)
-        ] or [1.0] * 4
+        self._misfit = max(_LEAST_MISFIT, math.hypot(*misses) / math.sqrt(len(misses) or 1))
+
+    @cached_property
+    def _certainty(self) -> list[list[float]]:
+        """How well the groups tell the model's prices: the Cholesky factor of its normal matrix.
+
+        Where a size does not vary by itself, all that is known of its price is that it cannot
+        explain more than the whole time.
+        """
+        rows = []
+        for each in self.means.values():
+            noise = math.sqrt(self._misfit**2 + self.variance / each.forwards)
+            noise_ms = Z99 * noise * self.usual_ms(each)
+            rows.append([size / noise_ms for size in (1, *each.work)])
+        typical = max(self.means.values(), key=lambda each: each.forwards)
+        columns, factor = list(zip(*rows, strict=True)), list[list[float]]()
+        for column, size in zip(columns, (1, *typical.work), strict=True):
+            row = _solve(factor, [sum(map(mul, column, other)) for other in columns])
+            unexplained = max(0, sum(map(mul, column, column)) - sum(map(mul, row, row)))
+            factor.append(
+                [*row, math.hypot(unexplained**0.5, (size or 1) / self.usual_ms(typical))]
+            )
+        return factor
 
     def model(self, region: str = WHOLE_FORWARD) -> CostModel:
         if region not in self._models:
@@ -215,22 +224,33 @@ class _Fit:
         return math.log(after / before) if before and after else 0
 
     def match(self, key: int, new: _Means) -> _Match | None:
-        if not (keys := self._by_band.get(token_band(key))):
+        if not ((keys := self._by_band.get(token_band(key))) and self.model().covers(new.work)):
             return None
         if key not in self.means or self.means[key].forwards < _MIN_FORWARDS:
             key = min(keys, key=lambda other: self._distance(self.means[other], new))
-        base = self.means[key]
-        allowance = self.allowance(base, new)
-        drifts = list(map(sub, new.sizes, base.sizes))
-        misfit = self._misfit * max(-1, min(1, drifts[0] / _OTHER_SIZE))
-        doubts = [_MODEL_ERROR * allowance, misfit, *map(mul, drifts, self._price_errors)]
-        if sum(map(abs, doubts)) > _MAX_DOUBT or not self.model().covers(new.work):
-            return None
-        return _Match(key, new, allowance, doubts)
+        base, usual_ms = self.means[key], self.usual_ms(new)
+        allowance = math.log(usual_ms / self.usual_ms(base))
+        other_size = max(-1, min(1, (new.log_tokens - base.log_tokens) / _OTHER_SIZE))
+        more_work = [0, *(each / usual_ms for each in map(sub, new.work, base.work))]
+        doubts = [_MODEL_ERROR * allowance, self._misfit * other_size]
+        doubts += _solve(self._certainty, more_work)
+        return _Match(key, new, allowance, doubts) if _doubt(doubts) <= _MAX_DOUBT else None
 
-    @staticmethod
-    def _distance(base: _Means, new: _Means) -> float:
-        return math.dist(base.sizes, new.sizes) + 1 / base.forwards
+    def _distance(self, base: _Means, new: _Means) -> float:
+        return abs(self.allowance(base, new)) + 0.25 / base.forwards
+
+
+def _solve(triangle: list[list[float]], values: list[float]) -> list[float]:
+    """Forward substitution, as far as the triangle has rows."""
+    solved: list[float] = []
+    for row, value in zip(triangle, values, strict=False):
+        solved.append((value - sum(map(mul, row, solved))) / row[-1])
+    return solved
+
+
+def _doubt(doubts: list[float]) -> float:
+    """The errors of the prices, which come last, are independent of each other."""
+    return abs(doubts[0]) + abs(doubts[1]) + math.hypot(*doubts[2:])
 
 
 class RegionChange(NamedTuple):
@@ -261,7 +281,7 @@ class Change:
     _log_ms: float = 0
     _log_ratio: float = 0
     _variance: float = 0
-    _doubts: list[float] = field(default_factory=lambda: [0.0] * 6)
+    _doubts: list[float] = field(default_factory=lambda: [0.0] * 7)
     # Each region's share in the baseline, what the model expects of the other side, and what it is.
     _shares: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0] * 3))
 
@@ -305,7 +325,7 @@ class Change:
     @property
     def doubt(self) -> float:
         """How much of the ratio's logarithm could come from the batches being different."""
-        return sum(map(abs, self._doubts)) / self._weight
+        return _doubt(self._doubts) / self._weight
 
     @property
     def margin(self) -> float:

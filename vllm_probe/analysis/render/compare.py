@@ -39,7 +39,6 @@ def show(result: Comparison) -> None:
             "host or a lower GPU clock, before any one of them.",
             "bold",
         )
-    threshold = f"{result.threshold_percent:g}%"
     for row in result.regressions:
         what = "the whole forward" if row.region == "forward" else region_name(row.region)
         terminal.paragraph(
@@ -50,7 +49,7 @@ def show(result: Comparison) -> None:
         )
     if result.comparable:
         if not (result.regressions or result.busy_host):
-            terminal.line(f"No regression above {threshold} on batches of the same size.", "bold")
+            terminal.paragraph(_no_regression(result), "bold")
         terminal.line(
             f"{result.matched_share:.0%} of the new steps could be compared with the base's."
         )
@@ -81,6 +80,15 @@ def show(result: Comparison) -> None:
             terminal.line(f"{name}: {text}")
     for note in result.notes:
         terminal.line(note)
+
+
+def _no_regression(result: Comparison) -> str:
+    threshold = result.threshold_percent
+    text = f"No regression above {threshold:g}% on batches of the same size"
+    means = (row for row in result.changes if (row.region, row.statistic) == ("forward", "mean"))
+    if any(row.change_percent > threshold for row in means):
+        return f"{text} is certain, but one is possible: see the intervals."
+    return f"{text}."
 
 
 def _show_failures_and_losses(result: Comparison) -> None:
