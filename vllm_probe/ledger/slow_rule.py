@@ -10,8 +10,6 @@ TIMES_TYPICAL = 3
 NEW_SHAPE_S = 1.0
 # A report needs so many forwards of a shape to know its typical time.
 MIN_ALIKE = 5
-# A size band spans a doubling of tokens, so its largest batch can take this much of the median.
-SIZE_BAND_SPREAD = 1.5
 
 
 def slow_from_s(typical_s: float | None, threshold_s: float = DEFAULT_THRESHOLD_S) -> float:

@@ -194,7 +194,7 @@ def test_the_slowest_steps_each_get_their_cause(tmp_path):
     ]
     # Steps 53, 75 and 86 are large batches that usually take 73 ms, so they are under three times.
     assert [row["step"] for row in result["slowest"] if row["slow"]] == [0, 31, 42, 64]
-    assert result["slow_steps"]["excess_ms"] == pytest.approx(200 + 90 + 80 + 60)
+    assert result["slow_steps"]["excess_ms"] == pytest.approx(200 + 90 + 80 + 60, rel=0.005)
     assert "Step 31" in result["findings"][0]["text"]
 
 
@@ -216,7 +216,7 @@ def test_a_step_is_slow_from_where_the_server_s_rule_says(of, usual_ms, slow_ms)
     assert slow_from_s(usual_ms / 1000, REPORT_THRESHOLD_S) == pytest.approx(slow_ms / 1000)
     records = serve(20)
     for number, record in enumerate(records):
-        ms = {7: slow_ms - 0.01, 9: slow_ms}.get(number, usual_ms)
+        ms = {7: 0.995 * slow_ms, 9: 1.005 * slow_ms}.get(number, usual_ms)
         record["regions"] = {"step.execute": {"count": 1, "total_ms": ms}}
     result = of(records)
     assert [(row["step"], row["slow"]) for row in result["slowest"]] == [(9, True), (7, False)]

@@ -18,22 +18,24 @@ from vllm_probe.ledger.slow_rule import MIN_ALIKE
 _SAMPLE, _OF_A_SIZE = 300, 4
 WORK = ", ".join(Work._fields)
 
-# Timing the layers slows a forward, so such forwards have a model of their own. So has each phase
-# that a user named. Without the sums, the longest context stands for every request's.
+# Timing the layers, or running with no graph, can make the same batch far slower, so each way has
+# a model of its own. So has a phase that a user named. Without the sums, the other contexts may grow
+# with the longest or not, so a decode step is given it both for each request and once.
 _BATCHES = f"""
 CREATE VIEW batches AS
 SELECT * REPLACE (
         coalesce(decode_tokens, (tokens IS NULL)::INTEGER) AS decode_tokens,
         coalesce(decode_context, decode_tokens::DOUBLE * context_len, 0) AS decode_context,
-        coalesce(prefill_attention, prefill_tokens * (context_len + prefill_tokens / 2), 0)
-            AS prefill_attention),
+        coalesce(prefill_attention,
+            greatest(prefill_tokens, 1) * (context_len + prefill_tokens / 2), 0) AS prefill_attention),
     coalesce(tokens > 0 AND decode_context + prefill_attention >= 0, false) AS has_sums,
     if(tokens > 0 AND phase IN {SERVING_PHASES}, '', phase) AS own_phase,
-    (hash(run, pp_rank, has_sums, own_phase) >> 2)::BIGINT AS stage,
-    if(batch_unread, NULL, 2 * stage + detail::INTEGER) AS model
+    (hash(run, pp_rank, has_sums, own_phase) >> 1)::BIGINT AS stage,
+    if(batch_unread, NULL, (hash(stage, detail, graph) >> 1)::BIGINT) AS model
 FROM stage_steps WHERE is_serving(phase) AND forward_ms IS NOT NULL AND step IS NOT NULL
 """
 
+# The commonest kind of step comes last.
 _SAMPLES = f"""
 WITH sized AS NOT MATERIALIZED (
     SELECT *, prefill_tokens > 0 AS has_prefill, hash(floor(2 * octaves(tokens)),
@@ -48,27 +50,30 @@ SELECT model, stage, [{WORK}]::DOUBLE[], forward_ms
 FROM sized JOIN sizes USING (model, has_prefill, size)
 WHERE steps >= {MIN_ALIKE}
     AND hash(dp_rank, step) % 1000000 < 1000000 * greatest({_SAMPLE} / alike, {_OF_A_SIZE} / n)
-ORDER BY steps, model, dp_rank, step
+ORDER BY alike, model, dp_rank, step
 """
 
 _PARTS = """decode_ms * decode_tokens + prefill_ms * prefill_tokens AS tokens_ms,
     read_ms * decode_context + attention_ms * prefill_attention AS context_ms"""
+# Steps that were timed in detail are too few to split, so they take the commonest prices.
 _VIEWS = f"""
 CREATE VIEW priced_steps AS
 SELECT b.*, {_PARTS}, fixed_ms + tokens_ms + context_ms AS expected_ms
 FROM batches b LEFT JOIN prices p ON b.model = p.model AND of_prefills = (prefill_tokens > 0);
 CREATE VIEW estimated_steps AS
 SELECT b.*, fixed_ms, {_PARTS}
-FROM batches b JOIN prices p ON b.stage = p.splits AND of_prefills = (prefill_tokens > 0)
-WHERE has_sums
+FROM batches b JOIN prices p ON b.stage = p.stage AND of_prefills = (prefill_tokens > 0)
+WHERE has_sums AND separable AND if(detail, commonest, b.model = p.model)
 """
 
 
 class _Prices(Struct):
     model: int
     of_prefills: bool
-    # The stage whose steps these prices can split into parts.
-    splits: int | None
+    stage: int
+    # Whether no other prices of its stage, for such steps, were fitted to more of them.
+    commonest: bool
+    separable: bool
     fixed_ms: float
     decode_ms: float
     read_ms: float
@@ -80,19 +85,17 @@ def fit_costs(database: Database) -> dict[int, CostModel]:
     """Make the views. Returns the cost model for each value of their column `model`."""
     database.run(_BATCHES)
     samples: dict[int, list[Sample]] = defaultdict(list)
-    # Of a stage's two models, the one with more steps comes last.
-    commonest = {}
+    stages, commonest = {}, {}
     for model, stage, work, ms in database.connection.execute(_SAMPLES).fetchall():
-        samples[model].append((Work(*work), ms, 1))
-        commonest[stage] = model
-    stages = {model: stage for stage, model in commonest.items()}
+        samples[model].append((work := Work(*work), ms, 1))
+        stages[model], commonest[stage, work.prefill_tokens > 0] = stage, model
     models = {model: CostModel.fit(own) for model, own in samples.items()}
     rows = [
         _Prices(
-            key, of_prefills, stages.get(key) if own.separable else None, own.fixed, *own.of_work
+            key, kind, stage, commonest[stage, kind] == key, own.separable, own.fixed, *own.of_work
         )
-        for key, model in models.items()
-        for of_prefills, own in ((False, model.decode), (True, model.prefill))
+        for key, stage in stages.items()
+        for kind, own in ((False, models[key].decode), (True, models[key].prefill))
         if own
     ]
     database.create_from("prices", _Prices, rows)

@@ -28,12 +28,7 @@ CREATE MACRO step_ms(forward_ms, sample_gap_ms) AS forward_ms + coalesce(sample_
 -- slow_rule.slow_from_s, at the reports' threshold.
 CREATE MACRO slow_from_ms(typical_ms) AS
     greatest({TIMES_TYPICAL} * typical_ms, typical_ms + {1000 * REPORT_THRESHOLD_S});
--- Buckets of a given width in octaves. Below some hundred tokens, context hardly costs time.
 CREATE MACRO octaves(n) AS log2(greatest(n, 1));
-CREATE MACRO shape(tokens, requests, context_len, token_width, width) AS
-    CASE WHEN tokens IS NULL THEN 0 ELSE 1 + floor(octaves(tokens) / token_width) END::BIGINT
-    + 10000 * coalesce(1 + floor(octaves(requests) / width), 0)::BIGINT
-    + 100000000 * coalesce(1 + floor(octaves(context_len + 128.0) / width), 0)::BIGINT;
 """
 
 

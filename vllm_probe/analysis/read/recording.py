@@ -52,7 +52,7 @@ CREATE TABLE stage_steps AS
 SELECT run, dp_rank, pp_rank, step, phase, detail, min(time_unix_us) AS time_unix_us,
     max(tokens) AS tokens, max(decode_tokens) AS decode_tokens, max(requests) AS requests,
     coalesce(max(prefill_tokens), 0) AS prefill_tokens, max(decode_context) AS decode_context,
-    max(prefill_attention) AS prefill_attention,
+    max(prefill_attention) AS prefill_attention, min(graph) AS graph,
     max(context_len) AS context_len, max(padded_tokens) AS padded_tokens,
     max(forward_ms) AS forward_ms, max(gc_ms) AS gc_ms, bool_and(batch_unread) AS batch_unread
 FROM forwards GROUP BY ALL;

@@ -38,6 +38,7 @@ from vllm_probe.analysis.summary.regions import Regions
 from vllm_probe.analysis.summary.runs import Runs
 from vllm_probe.analysis.summary.scope import Scope
 from vllm_probe.analysis.summary.section import Section
+from vllm_probe.analysis.summary.slow_steps import SlowSteps
 from vllm_probe.analysis.summary.timer_lines import Timers
 from vllm_probe.causes.finding import Finding
 
@@ -101,7 +102,7 @@ class Summary:
     ranks: Section
     gpus: Section
     all_reduce: Section
-    slow_steps: Section
+    slow_steps: Section[SlowSteps]
     incidents: Section
 
     def sections_except(self, *shown: Section) -> list[Section]:
@@ -173,7 +174,8 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
     beside = replace(recording, database=recording.database.another_connection())
     with ThreadPoolExecutor(1) as pool:
         of_forwards = pool.submit(_forward_sections, beside, layers)
-        judging = pool.submit(slow_steps.judge_steps, beside.database)
+        models = pool.submit(fit_costs, beside.database)
+        estimated = pool.submit(estimate.section, beside.database)
         delayed = delays.section(raw_reader(recording))
         sections = {
             "delays": delayed,
@@ -183,10 +185,9 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
             "all_reduce": all_reduce.section(recording),
             "incidents": incidents.section(recording),
         } | of_forwards.result()
-        judging.result()
     several_runs = sections["scope"].data.runs > 1
-    slow = slow_steps.section(recording, several_runs)
-    return Summary(slow_steps=slow, **sections)
+    slow = slow_steps.section(recording, models.result(), several_runs)
+    return Summary(slow_steps=slow, estimate=estimated.result(), **sections)
 
 
 def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Section]:
@@ -197,14 +198,12 @@ def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Sec
         limits.section(recording),
         gpus.section(recording),
     )
-    fit_costs(database)
     by_phase = phases.section(database, limited.data.bound)
     names, has_lines = list(by_phase.data.phases), bool(read.data.timer_lines)
     return {
         "scope": read,
         "runs": runs.section(database, read.data.runs, by_phase.data.main),
         "phases": by_phase,
-        "estimate": estimate.section(database),
         "batch_sizes": batch_sizes.section(database, names),
         "regions": regions.section(recording, by_phase.data, has_lines),
         "near_limit": near_limit.section(recording, names),

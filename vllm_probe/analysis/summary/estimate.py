@@ -63,7 +63,7 @@ class Estimates(Struct):
 
 def measure_estimates(database: Database) -> list[PhaseEstimate]:
     """The phase with the most time first. `fit_costs` must have run."""
-    if not database.value("SELECT count(splits) FROM prices"):
+    if not database.value("SELECT bool_or(separable) FROM prices"):
         return []
     return [_checked(row) for row in database.read(PhaseEstimate, _QUERY)]
 

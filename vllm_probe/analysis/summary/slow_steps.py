@@ -1,21 +1,24 @@
-"""The steps that took far longer than others of their shape, and why.
+"""The steps that took far longer than the cost model expects of their batch, and why.
 
 ledger/slow_rule.py says which are slow. Only those are counted, or make a finding. The table of
 the worst also takes steps from half of that limit, so that a 40 ms pause in a 30 ms step shows.
 """
 
+from collections.abc import Callable
 from statistics import fmean
 
-import msgspec
+from msgspec import Struct
 
-from vllm_probe.analysis.read.database import Database, Row
+from vllm_probe.analysis.read.costs import WORK
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.stall import Stall
-from vllm_probe.ledger.slow_rule import MIN_ALIKE, SIZE_BAND_SPREAD
+from vllm_probe.ledger.cost import CostModel, Work
+from vllm_probe.ledger.slow_rule import is_slow
 from vllm_probe.ledger.step import compiler_frame
 from vllm_probe.wording import (
     STEP_CAUSES,
@@ -27,80 +30,44 @@ from vllm_probe.wording import (
     whole,
 )
 
-_SHOWN = 10
+SHOWN = 10
 # A cause must account for this much of the extra time.
 _EXPLAINED_SHARE = 0.5
-# A cold start is expected, and delays.py has the findings for the others.
+# A cold start is expected, and causes/ has the findings for the others.
 _TOLD_ELSEWHERE = ("cold", "prefill", "host", "suspended")
-_KEYS = ("run", "dp_rank", "pp_rank", "step")
-_SHOWN_KEYS = (
-    "phase",
-    "time_unix_us",
-    "tokens",
-    "requests",
-    "context_len",
-    "forward_ms",
-    "typical_ms",
-)
-_STEP = ", ".join(_KEYS)
+_STEP = "run, dp_rank, pp_rank, step"
 
-# A shape too rare to have a typical time is judged by a wider one. A batch that could not be read
-# has no shape.
-_JUDGED = f"""
-CREATE OR REPLACE TABLE judged AS
-WITH shaped AS (
-    SELECT *, hash(run, pp_rank, phase, detail, shape(tokens, NULL, NULL, 1, 1)) AS wide,
-        hash(wide, shape(tokens, requests, context_len, 0.25, 1)) AS narrow
-    FROM stage_steps WHERE is_serving(phase) AND forward_ms IS NOT NULL AND step IS NOT NULL
-), by_narrow AS (
-    SELECT narrow, median(forward_ms) AS narrow_ms FROM shaped WHERE NOT batch_unread
-    GROUP BY ALL HAVING count(*) >= {MIN_ALIKE}
-), by_wide AS (
-    SELECT wide, median(forward_ms) AS wide_ms FROM shaped WHERE NOT batch_unread
-    GROUP BY ALL HAVING count(*) >= {MIN_ALIKE}
-)
-SELECT *, coalesce(narrow_ms, wide_ms) AS usual_ms,
-    forward_ms >= slow_from_ms(coalesce(narrow_ms, {SIZE_BAND_SPREAD} * wide_ms)) AS slow,
-    slow OR forward_ms >= slow_from_ms(narrow_ms) / 2 AS notable
-FROM shaped LEFT JOIN by_narrow USING (narrow) LEFT JOIN by_wide USING (wide)
+# No bound of the model's is below `expected_ms`, so the other steps cannot be listed.
+_SUSPECTS = f"""
+SELECT {_STEP}, phase, time_unix_us, tokens, requests, context_len, forward_ms, model,
+    [{WORK}]::DOUBLE[] AS work
+FROM priced_steps WHERE step IN (SELECT unnest($stalled::BIGINT[]))
+    OR coalesce(forward_ms >= slow_from_ms(expected_ms) / 2, model IN (SELECT model FROM prices))
 """
 
-# The first step of a shape has nothing to be compared with, but the server saw that it was slow.
-_WORST = f"""
-CREATE OR REPLACE TABLE worst AS
-WITH chosen AS (
-    SELECT *, coalesce(usual_ms, if(batch_unread, NULL, seen_ms)) AS typical_ms,
-        forward_ms - typical_ms AS excess_ms,
-        coalesce(forward_ms >= slow_from_ms(typical_ms), true) AS is_slow
-    FROM judged LEFT JOIN (
-        SELECT {_STEP}, arg_max(seen_ms, rowid) AS seen_ms, true AS seen
-        FROM slow_forwards GROUP BY ALL
-    ) USING ({_STEP})
-    WHERE notable OR (seen AND coalesce(forward_ms >= slow_from_ms(typical_ms) / 2, true))
-)
-SELECT *, row_number() OVER (ORDER BY coalesce(excess_ms, forward_ms) DESC, {_STEP}) AS place
-FROM chosen QUALIFY place <= {_SHOWN}
-"""
-
-_WITH_CAUSES = f"""
+_IN_ENGINE = f"""
+SELECT cause, held_tokens, streams, host_ms, suspended_ms, cold
 FROM worst LEFT JOIN (
     SELECT run, dp_rank, forward_step AS step, cause, held_tokens, streams, host_ms, suspended_ms
-    FROM all_step_times
+    FROM all_step_times WHERE forward_step IN (SELECT step FROM worst)
 ) USING (run, dp_rank, step) LEFT JOIN (SELECT *, true AS cold FROM cold_steps) USING ({_STEP})
-ORDER BY place
+QUALIFY row_number() OVER (PARTITION BY place) = 1 ORDER BY place
 """
 
-# Every rank's record of each of the worst steps, and of the nearest steps of its shape.
+# Every rank's record of each of the worst steps, and of the nearest steps that should take as long.
 _NEARBY = f"""
 CREATE OR REPLACE TABLE nearby AS
 WITH near AS (
-    SELECT place, w.run, w.dp_rank, w.pp_rank, j.step, j.step = w.step AS itself
-    FROM worst w JOIN judged j ON j.wide = w.wide AND j.dp_rank = w.dp_rank
-    WHERE w.narrow_ms IS NULL OR j.narrow = w.narrow
-    QUALIFY row_number() OVER (PARTITION BY place ORDER BY abs(j.step - w.step), j.step) <= 41
+    SELECT place, {_STEP}, true AS itself FROM worst
+    UNION ALL
+    SELECT place, w.run, w.dp_rank, w.pp_rank,
+        unnest(arg_min(p.step, abs(p.step - w.step - 0.25), 40)), false
+    FROM worst w JOIN priced_steps p USING (model, dp_rank, phase)
+    WHERE p.step <> w.step AND expected_ms BETWEEN usual_ms / 1.2 AND usual_ms * 1.2
+    GROUP BY place, w.run, w.dp_rank, w.pp_rank
 )
-SELECT place, itself, id, tp_rank, host, coalesce(monotonic_us, time_unix_us) AS entered_us, clock,
-    device_gap_ms, gc_ms, regions
+SELECT place, itself, tp_rank, host, coalesce(monotonic_us, time_unix_us) AS entered_us, clock,
+    device_gap_ms, coalesce(gc_ms, 0) AS gc_ms, regions
 FROM every_rank JOIN near USING ({_STEP})
 """
 
@@ -110,120 +77,218 @@ SELECT place, tp_rank, region, is_collective(region) AS collective,
     max(coalesce(self_ms, total_ms)) FILTER (itself)
         - coalesce(median(coalesce(self_ms, total_ms)) FILTER (NOT itself), 0) AS extra_ms
 FROM regions_of(nearby)
-WHERE NOT is_per_layer(region) AND place IN (SELECT place FROM worst WHERE usual_ms IS NOT NULL)
+WHERE NOT is_per_layer(region) AND place IN (SELECT place FROM nearby WHERE NOT itself)
 GROUP BY place, tp_rank, region HAVING extra_ms IS NOT NULL
 ORDER BY extra_ms DESC, tp_rank, region
 """
 
 
-class SlowForward(msgspec.Struct, frozen=True):
-    """A forward that the server found slow."""
-
+class _Step(Struct, kw_only=True):
     run: str
     dp_rank: int
     pp_rank: int
-    step: int | None
-    # What the server took for typical of its shape.
-    seen_ms: float | None
+    step: int
+    phase: str
+    time_unix_us: int | None
+    tokens: int | None
+    requests: int | None
+    context_len: int | None
+    forward_ms: float
+    typical_ms: float | None = None
+    slow: bool = True
+
+    @property
+    def excess_ms(self) -> float:
+        return self.forward_ms - (self.typical_ms or 0)
+
+
+class SlowStep(_Step):
+    cause: str
+    explanation: str
+    tp_rank: int | None = None
+    region: str | None = None
+
+
+class SlowCount(Struct):
+    count: int
+    excess_ms: float
+    time_share: float | None
 
     @classmethod
-    def of(cls, stall: Stall) -> "SlowForward":
-        ranks = stall.process.dp_rank or 0, stall.process.pp_rank or 0
-        return cls(
-            stall.run, *ranks, stall.step, stall.typical_seconds and 1000 * stall.typical_seconds
-        )
+    def of(cls, count: int, excess_ms: float, total_ms: float | None) -> "SlowCount":
+        return cls(count, round(excess_ms, 6), round(excess_ms / total_ms, 6) if total_ms else None)
 
 
-def judge_steps(database: Database) -> None:
-    """Make the table `judged`: each step, with the usual time of its shape."""
-    database.run(_JUDGED)
+class SlowSteps(Struct):
+    slowest: list[SlowStep]
+    slow_steps: SlowCount | None
 
 
-def section(recording: Recording, several_runs: bool) -> Section:
-    """`judge_steps` must have run first."""
-    rows, totals = _query(recording)
-    found = _findings(rows, totals)
-    return Section({"slowest": rows, "slow_steps": totals}, found, _table(rows, several_runs))
+class _Suspect(_Step):
+    model: int | None
+    work: Work
 
 
-def _query(recording: Recording) -> tuple[list[Row], Row]:
-    """The worst few steps, and how many were slow and what they cost in all."""
+class _Worst(Struct):
+    place: int
+    run: str
+    dp_rank: int
+    pp_rank: int
+    step: int
+    phase: str
+    model: int | None
+    # What the cost model expects, if it was fitted to batches of this size.
+    usual_ms: float | None
+
+
+class _InEngine(Struct):
+    """What the ledger made of the engine's step."""
+
+    cause: str | None
+    held_tokens: int | None
+    streams: int | None
+    host_ms: float | None
+    suspended_ms: float | None
+    cold: bool | None
+
+
+class _Rank(Struct):
+    place: int
+    tp_rank: int
+    host: str | None
+    entered_us: int | None
+    clock: str | None
+    device_gap_ms: float | None
+    gc_ms: float
+
+
+class _Extra(Struct):
+    """How much longer than in the steps nearby a region took on one rank."""
+
+    place: int
+    tp_rank: int
+    region: str
+    collective: bool
+    whole: bool
+    extra_ms: float
+
+
+def section(
+    recording: Recording, models: dict[int, CostModel], several_runs: bool
+) -> Section[SlowSteps]:
+    """`models` is what `fit_costs` gave."""
     raw_reader(recording)
     database = recording.database
-    totals = database.row("""
-        SELECT count(*) FILTER (slow) AS count,
-            coalesce(sum(forward_ms - usual_ms) FILTER (slow), 0) AS excess_ms,
-            excess_ms / nullif(sum(forward_ms), 0) AS time_share,
-            bool_or(notable) AS notable
-        FROM judged""")
-    stalls = [s for s in recording.stalls if s.kind == "slow_forward" and s.step is not None]
-    database.create_from("slow_forwards", SlowForward, list(map(SlowForward.of, stalls)))
-    if not totals.pop("notable") and not stalls:
-        return [], totals
-    database.run(_WORST)
-    database.run(_NEARBY)
-    ranks = database.rows("""
-        SELECT place, tp_rank, host, entered_us, clock, device_gap_ms, gc_ms
-        FROM nearby WHERE itself ORDER BY tp_rank""")
-    extras = database.rows(_EXTRA_BY_REGION)
-    return [
-        {key: step[key] for key in (*_KEYS, *_SHOWN_KEYS)}
-        | {"slow": step["is_slow"]}
-        | _cause(
-            step,
-            [row for row in ranks if row["place"] == step["place"]],
-            [row for row in extras if row["place"] == step["place"]],
-            stalls,
-        )
-        for step in database.rows(_WITH_CAUSES)
-    ], totals
+    stalls: dict[tuple[object, ...], list[Stall]] = {}
+    for stall in recording.stalls:
+        if stall.kind == "slow_forward" and stall.step is not None and abs(stall.step) < 2**63:
+            key = stall.run, stall.process.dp_rank or 0, stall.process.pp_rank or 0, stall.step
+            stalls.setdefault(key, []).append(stall)
+    listed, excesses_ms = [], []
+    for step in database.read(_Suspect, _SUSPECTS, stalled=[key[-1] for key in stalls]):
+        model = models.get(step.model or 0, CostModel())
+        bound_ms, seen = model.at_most(step.work), stalls.get(_key(step))
+        usual_ms = step.typical_ms = model.expected(step.work) if model.covers(step.work) else None
+        if slow := bool(bound_ms and _is_slow(step.forward_ms, bound_ms)):
+            excesses_ms.append(step.forward_ms - (usual_ms or bound_ms or 0))
+        # The first step of its size has nothing to be compared with, but the server saw it be slow.
+        if seen and usual_ms is None and step.model and seen[-1].typical_seconds:
+            step.typical_ms = 1000 * seen[-1].typical_seconds
+        notable = _is_slow(2 * step.forward_ms, step.typical_ms) if step.typical_ms else seen
+        if slow or notable:
+            listed.append((step, usual_ms))
+    listed.sort(key=lambda pair: (-pair[0].excess_ms, _key(pair[0])))
+    total_ms = database.value("SELECT sum(forward_ms) FROM batches")
+    counts = SlowCount.of(len(excesses_ms), sum(excesses_ms), total_ms)
+    rows = _with_causes(database, listed[:SHOWN], stalls) if listed else []
+    return Section(SlowSteps(rows, counts), _findings(rows, counts), table(rows, several_runs))
 
 
-def _started_late_ms(rank: Row, ranks: list[Row]) -> float:
-    """How long after the others of its host a rank began. On a GPU its device must have waited."""
-    others = [other for other in ranks if other["host"] == rank["host"] and other is not rank]
-
-    def excess(key: str) -> float:
-        known = [other[key] for other in others if other[key] is not None]
-        return rank[key] - fmean(known) if known and rank[key] is not None else 0.0
-
-    late_ms = excess("entered_us") / 1000
-    return min(late_ms, excess("device_gap_ms")) if rank["clock"] == "cuda" else late_ms
+def _key(step: _Step) -> tuple[str, int, int, int]:
+    return step.run, step.dp_rank, step.pp_rank, step.step
 
 
-def _cause(step: Row, ranks: list[Row], extras: list[Row], stalls: list[Stall]) -> Row:
-    def because(cause: str, text: str, rank: int | None = None, region: str | None = None) -> Row:
-        return {"cause": cause, "tp_rank": rank, "region": region, "explanation": text}
+def _is_slow(ms: float, typical_ms: float) -> bool:
+    return is_slow(1000 * ms, 1000 * typical_ms)
 
-    enough_ms = _EXPLAINED_SHARE * (step["excess_ms"] or step["forward_ms"])
-    paused = max(ranks, key=lambda rank: rank["gc_ms"] or 0)
-    if (paused["gc_ms"] or 0) >= enough_ms > 0:
-        text = f"garbage collection took {paused['gc_ms']:.1f} ms on rank {paused['tp_rank']}"
-        return because("gc", text, paused["tp_rank"])
 
-    sampled = [
-        stall
-        for stall in stalls
-        if all(getattr(SlowForward.of(stall), key) == step[key] for key in _KEYS)
+def _with_causes(
+    database: Database,
+    listed: list[tuple[_Suspect, float | None]],
+    stalls: dict[tuple[object, ...], list[Stall]],
+) -> list[SlowStep]:
+    worst = [
+        _Worst(place, *_key(step), step.phase, step.model, usual_ms)
+        for place, (step, usual_ms) in enumerate(listed)
     ]
+    database.create_from("worst", _Worst, worst)
+    database.run(_NEARBY)
+    ranks = database.read(
+        _Rank, "SELECT * EXCLUDE regions FROM nearby WHERE itself ORDER BY tp_rank"
+    )
+    extras, rows = database.read(_Extra, _EXTRA_BY_REGION), []
+    for place, engine in enumerate(database.read(_InEngine, _IN_ENGINE)):
+        step, usual_ms = listed[place]
+        step.typical_ms = step.typical_ms and round(step.typical_ms, 6)
+        step.slow = not step.typical_ms or _is_slow(step.forward_ms, step.typical_ms)
+        own = [row for row in ranks if row.place == place]
+        grown = [row for row in extras if row.place == place]
+        rows.append(_explain(step, usual_ms, engine, own, grown, stalls.get(_key(step), [])))
+    return rows
+
+
+def _started_late_ms(rank: _Rank, ranks: list[_Rank]) -> float:
+    """How long after the others of its host a rank began. On a GPU its device must have waited."""
+    others = [other for other in ranks if other.host == rank.host and other is not rank]
+
+    def excess(own: float | None, theirs: list[float | None]) -> float:
+        known = [each for each in theirs if each is not None]
+        return own - fmean(known) if known and own is not None else 0.0
+
+    late_ms = excess(rank.entered_us, [other.entered_us for other in others]) / 1000
+    idle_ms = excess(rank.device_gap_ms, [other.device_gap_ms for other in others])
+    return min(late_ms, idle_ms) if rank.clock == "cuda" else late_ms
+
+
+def _explain(
+    step: _Suspect,
+    usual_ms: float | None,
+    engine: _InEngine,
+    ranks: list[_Rank],
+    extras: list[_Extra],
+    sampled: list[Stall],
+) -> SlowStep:
+    def because(
+        cause: str, text: str, rank: int | None = None, region: str | None = None
+    ) -> SlowStep:
+        facts = {name: getattr(step, name) for name in _Step.__struct_fields__}
+        return SlowStep(cause, text, rank, region, **facts)
+
+    enough_ms = _EXPLAINED_SHARE * step.excess_ms
+    paused = max(ranks, key=lambda rank: rank.gc_ms)
+    if paused.gc_ms >= enough_ms > 0:
+        text = f"garbage collection took {paused.gc_ms:.1f} ms on rank {paused.tp_rank}"
+        return because("gc", text, paused.tp_rank)
+
     for stall in sampled:
         if frame := compiler_frame(stall):
             return because("compile", f"a compile, in {frame}", stall.process.tp_rank)
-    if step["cause"] in ("host", "suspended") and step[f"{step['cause']}_ms"] >= enough_ms:
-        return because(step["cause"], STEP_CAUSES[step["cause"]])
+    for cause, lost_ms in (("host", engine.host_ms), ("suspended", engine.suspended_ms)):
+        if engine.cause == cause and (lost_ms or 0) >= enough_ms:
+            return because(cause, STEP_CAUSES[cause])
 
     for rank in ranks:
         if (late_ms := _started_late_ms(rank, ranks)) >= enough_ms > 0:
-            text = f"a wait for rank {rank['tp_rank']}, which started {late_ms:.1f} ms late"
-            return because("rank_wait", text, rank["tp_rank"])
+            text = f"a wait for rank {rank.tp_rank}, which started {late_ms:.1f} ms late"
+            return because("rank_wait", text, rank.tp_rank)
 
-    grown = [row for row in extras if row["extra_ms"] >= enough_ms and not row["whole"]]
-    waits = [row for row in extras if row["collective"]]
-    waits = [row for row in waits if row["region"] == waits[0]["region"]]
-    if waits and waits[0]["extra_ms"] - max(waits[-1]["extra_ms"], 0) >= enough_ms:
-        number = waits[-1]["tp_rank"]
+    grown = [row for row in extras if row.extra_ms >= enough_ms and not row.whole]
+    waits = [row for row in extras if row.collective]
+    waits = [row for row in waits if row.region == waits[0].region]
+    if waits and waits[0].extra_ms - max(waits[-1].extra_ms, 0) >= enough_ms:
+        number = waits[-1].tp_rank
         region = next(
-            (row["region"] for row in grown if row["tp_rank"] == number and not row["collective"]),
+            (row.region for row in grown if row.tp_rank == number and not row.collective),
             None,
         )
         text = f"a wait for rank {number}"
@@ -231,54 +296,58 @@ def _cause(step: Row, ranks: list[Row], extras: list[Row], stalls: list[Stall]) 
         return because("rank_wait", text, number, region)
 
     place = f"; its stack was at {sampled[0].where}" if sampled else ""
-    # With others of its shape to go by, a prefill is slow for some further reason.
-    held_up = step["cause"] == "prefill" and step["usual_ms"] is None
-    if held_up and step["streams"]:
-        waiting = counted(step["streams"], "decoding request")
-        return because("prefill", f"{describe_prefill(step['held_tokens'])} held up {waiting}")
-    if step["cold"] and not step["batch_unread"]:
-        return because("cold", f"the first {step['phase']} forward, which runs cold{place}")
+    # With others of its size to go by, a prefill is slow for some further reason.
+    prefill = describe_prefill(engine.held_tokens or 0)
+    held_up = engine.cause == "prefill" and usual_ms is None
+    if held_up and engine.streams:
+        return because(
+            "prefill", f"{prefill} held up {counted(engine.streams, 'decoding request')}"
+        )
+    if engine.cold and step.model:
+        return because("cold", f"the first {step.phase} forward, which runs cold{place}")
     if held_up:
-        return because("prefill", describe_prefill(step["held_tokens"]))
+        return because("prefill", prefill)
     if grown:
         top = grown[0]
-        alone = len(ranks) > 1 and sum(row["region"] == top["region"] for row in grown) == 1
-        text = f"{region_name(top['region'])} took {top['extra_ms']:.1f} ms more than usual"
-        text += f" on rank {top['tp_rank']}" if alone else ""
-        return because("region", text + place, top["tp_rank"] if alone else None, top["region"])
+        alone = len(ranks) > 1 and sum(row.region == top.region for row in grown) == 1
+        text = f"{region_name(top.region)} took {top.extra_ms:.1f} ms more than usual"
+        text += f" on rank {top.tp_rank}" if alone else ""
+        return because("region", text + place, top.tp_rank if alone else None, top.region)
     return because("unknown", f"no one cause stands out{place}")
 
 
-def _findings(rows: list[Row], totals: Row) -> list[Finding]:
-    steps = [step for step in rows if step["slow"] and step["cause"] not in _TOLD_ELSEWHERE]
+def _findings(rows: list[SlowStep], totals: SlowCount) -> list[Finding]:
+    steps = [step for step in rows if step.slow and step.cause not in _TOLD_ELSEWHERE]
     if not steps:
         return []
     worst = steps[0]
-    text = f"Step {worst['step']:,} ({worst['phase']}) took {duration(worst['forward_ms'])}"
-    if worst["typical_ms"]:
-        text += f" where such a batch takes {duration(worst['typical_ms'])}"
-    text += f": {worst['explanation']}."
-    if totals["count"] > 1:
+    text = f"Step {worst.step:,} ({worst.phase}) took {duration(worst.forward_ms)}"
+    if worst.typical_ms:
+        text += f" where such a batch takes {duration(worst.typical_ms)}"
+    text += f": {worst.explanation}."
+    if totals.count > 1:
         text += (
-            f" In all, {totals['count']:,} steps were slow for their batch, by "
-            f"{duration(totals['excess_ms'])} together."
+            f" In all, {totals.count:,} steps were slow for their batch, by "
+            f"{duration(totals.excess_ms)} together."
         )
     return [Finding("slow_forward", text, problem=False)]
 
 
-def _table(rows: list[Row], several_runs: bool) -> Table:
+def table(
+    rows: list[SlowStep], several_runs: bool, write_time: Callable[[int], str | None] = time_of_day
+) -> Table:
     return Table(
-        "Slowest steps, against others of their shape",
+        "Slowest steps, against others of their size",
         ("began (UTC)", "step", "phase", "tokens", "ms", "usual ms", "likely cause"),
         [
             (
-                time_of_day(row["time_unix_us"]),
-                f"{row['run']} {row['step']}" if several_runs else row["step"],
-                row["phase"],
-                whole(row["tokens"]),
-                milliseconds(row["forward_ms"]),
-                milliseconds(row["typical_ms"]),
-                row["explanation"],
+                row.time_unix_us and write_time(row.time_unix_us),
+                f"{row.run} {row.step}" if several_runs else row.step,
+                row.phase,
+                whole(row.tokens),
+                milliseconds(row.forward_ms),
+                milliseconds(row.typical_ms),
+                row.explanation,
             )
             for row in rows
         ],

@@ -41,8 +41,8 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
 
 def _sentences(totals: Totals, flags: Flags) -> list[str]:
     found = [
-        f"Waits {LATENCY_NAMES[key]}: {duration(row['p50_ms'])} at the median, "
-        f"{duration(row['p99_ms'])} at p99, and {duration(row['max_ms'])} at most."
+        f"Waits {LATENCY_NAMES[key]}: {duration(row.p50_ms)} at the median, "
+        f"{duration(row.p99_ms)} at p99, and {duration(row.max_ms)} at most."
         for key, row in totals.latency().items()
         if key in LATENCY_NAMES and row
     ]
@@ -54,8 +54,8 @@ def _sentences(totals: Totals, flags: Flags) -> list[str]:
     for finding in findings_of(RollupReader(totals.rollups, flags)):
         found += [f"{finding.text} {finding.advice}", *finding.evidence]
     found += [
-        f"{date_and_time(row['time_unix_us'], seconds=True)}: a {row['phase']} forward took "
-        f"{duration(row['forward_ms'])}: {row['explanation']}."
+        f"{date_and_time(row.time_unix_us or 0, seconds=True)}: a {row.phase} forward took "
+        f"{duration(row.forward_ms)}: {row.explanation}."
         for row in worst.slow_forwards(totals, list(totals.by_source(layout.RECORDS)))[:_SHOWN]
     ]
     return found or ["No forward was slow."]

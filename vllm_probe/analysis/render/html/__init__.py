@@ -157,7 +157,7 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
         ),
         section(
             "slowest",
-            "Slowest steps, against others of their shape",
+            "Slowest steps, against others of their size",
             table(summary.slow_steps.table),
         ),
         incidents.stall_section(recording),
