@@ -198,6 +198,10 @@ def test_the_commands_answer_as_the_release_that_wrote_the_launch_did(launch, co
         assert new["engine_time"] == pytest.approx(old.pop("engine_time"), abs=50)
     new = probe_json(command, launch.relative_to(V1))
     if command == "summary":
+        # The usual time is fitted, so only the worst step is sure to be listed again.
+        del old["slowest"][1:], new["slowest"][1:]
+        for step, again in zip(old["slowest"], new["slowest"], strict=True):
+            assert again["typical_ms"] == pytest.approx(step.pop("typical_ms"), rel=0.1)
         # Findings are in order of cost now, and there are more kinds.
         kinds = {finding["kind"] for finding in old.pop("findings")}
         assert kinds - {"slow_forward"} <= {finding["kind"] for finding in new["findings"]}

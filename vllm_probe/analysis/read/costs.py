@@ -19,15 +19,16 @@ _SAMPLE, _OF_A_SIZE = 300, 4
 WORK = ", ".join(Work._fields)
 
 # Timing the layers, or running with no graph, can make the same batch far slower, so each way has
-# a model of its own. So has a phase that a user named. Without the sums, the other contexts may grow
-# with the longest or not, so a decode step is given it both for each request and once.
+# a model of its own. So has a phase that a user named. Without the sums, the other contexts may
+# grow with the longest or not, so a decode step is given it both for each request and once.
 _BATCHES = f"""
 CREATE VIEW batches AS
 SELECT * REPLACE (
         coalesce(decode_tokens, (tokens IS NULL)::INTEGER) AS decode_tokens,
         coalesce(decode_context, decode_tokens::DOUBLE * context_len, 0) AS decode_context,
         coalesce(prefill_attention,
-            greatest(prefill_tokens, 1) * (context_len + prefill_tokens / 2), 0) AS prefill_attention),
+            greatest(prefill_tokens, 1) * (context_len + prefill_tokens / 2), 0)
+            AS prefill_attention),
     coalesce(tokens > 0 AND decode_context + prefill_attention >= 0, false) AS has_sums,
     if(tokens > 0 AND phase IN {SERVING_PHASES}, '', phase) AS own_phase,
     (hash(run, pp_rank, has_sums, own_phase) >> 1)::BIGINT AS stage,
@@ -42,13 +43,13 @@ WITH sized AS NOT MATERIALIZED (
         floor(2 * octaves(128 + decode_context + prefill_attention))) AS size
     FROM batches
 ), sizes AS (
-    SELECT model, has_prefill, size, count(*) AS n, sum(n) OVER (PARTITION BY model) AS steps,
+    SELECT model, has_prefill, size, count(*) AS n,
         sum(n) OVER (PARTITION BY model, has_prefill) AS alike
     FROM sized GROUP BY model, has_prefill, size
 )
 SELECT model, stage, [{WORK}]::DOUBLE[], forward_ms
 FROM sized JOIN sizes USING (model, has_prefill, size)
-WHERE steps >= {MIN_ALIKE}
+WHERE alike >= {MIN_ALIKE}
     AND hash(dp_rank, step) % 1000000 < 1000000 * greatest({_SAMPLE} / alike, {_OF_A_SIZE} / n)
 ORDER BY alike, model, dp_rank, step
 """

@@ -41,8 +41,8 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
 
 def _sentences(totals: Totals, flags: Flags) -> list[str]:
     found = [
-        f"Waits {LATENCY_NAMES[key]}: {duration(row.p50_ms)} at the median, "
-        f"{duration(row.p99_ms)} at p99, and {duration(row.max_ms)} at most."
+        f"Waits {LATENCY_NAMES[key]}: {duration(row['p50_ms'])} at the median, "
+        f"{duration(row['p99_ms'])} at p99, and {duration(row['max_ms'])} at most."
         for key, row in totals.latency().items()
         if key in LATENCY_NAMES and row
     ]
