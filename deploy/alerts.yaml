@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/kubernetes.md says what each one means.
+# Prometheus alert rules. docs/metrics.md says what each one means.
 #
 # A counter of faults has no series until its first increment, which increase() cannot see, and a
 # crashed server takes its series with it. So those rules also fire on a series that is new.

@@ -1,4 +1,4 @@
-# Prometheus rules that set each replica against its peers. docs/fleet.md explains them.
+# Prometheus rules that set each replica against its peers. docs/compare.md explains them.
 #
 # Peers are the engines of one job and model_name. Give unlike cards or parallel layouts a job each.
 groups:

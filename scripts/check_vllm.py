@@ -79,7 +79,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="+", type=Path, metavar="WHEEL_OR_TREE")
     parser.add_argument("--version", help="the release of a checkout that has not been built")
-    parser.add_argument("--markdown", action="store_true", help="print docs/versions.md's table")
+    parser.add_argument(
+        "--markdown", action="store_true", help="print a table, a row for each release"
+    )
     options = parser.parse_args()
     results = []
     for path in options.paths:

@@ -77,7 +77,7 @@ class Settings(BaseSettings):
         1024,
         "a whole number from 1",
         "Cap on the probe's files in that directory, in MB; [a small or full volume]"
-        "(record.md#when-the-volume-fills) lowers it. Raw records go first, then a "
+        "(formats.md#when-the-volume-fills) lowers it. Raw records go first, then a "
         "failed launch's last minute, then rollups, and bundles last. Other files are never "
         "touched.",
         ge=1,

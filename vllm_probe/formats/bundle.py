@@ -1,4 +1,4 @@
-"""A crash bundle, as it is read back. docs/crash.md explains each key."""
+"""A crash bundle, as it is read back. docs/formats.md explains each key."""
 
 from typing import Any, Literal
 

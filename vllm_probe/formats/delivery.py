@@ -1,4 +1,4 @@
-"""One step's tokens that an API server handed on late. docs/record.md explains each key."""
+"""One step's tokens that an API server handed on late. docs/formats.md explains each key."""
 
 import msgspec
 

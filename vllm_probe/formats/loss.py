@@ -1,4 +1,4 @@
-"""The rows that one process could not save, and when. docs/record.md explains each key."""
+"""The rows that one process could not save, and when. docs/formats.md explains each key."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The record of one forward on one rank. docs/record.md explains each key.
+"""The record of one forward on one rank. docs/formats.md explains each key.
 
 The server encodes these classes, and the readers derive their columns from them. They are msgspec
 structs because one is made for every forward.

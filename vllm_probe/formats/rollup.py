@@ -1,6 +1,6 @@
 """A rollup: what one series of one process came to, in a minute, an hour or a day.
 
-docs/history.md explains the files. Two rollups merge field by field: see rollups/merging.py.
+docs/formats.md explains the files. Two rollups merge field by field: see rollups/merging.py.
 """
 
 import re

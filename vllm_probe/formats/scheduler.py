@@ -1,4 +1,4 @@
-"""What an engine's scheduler did in one step. docs/record.md explains each key.
+"""What an engine's scheduler did in one step. docs/formats.md explains each key.
 
 A worker's record of the same step has this `step` as its `metadata.engine_step`.
 """

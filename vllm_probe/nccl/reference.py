@@ -1,4 +1,4 @@
-"""What healthy hardware reaches. docs/all-reduce.md gives the sources."""
+"""What healthy hardware reaches. docs/ranks.md gives the sources."""
 
 import math
 import re
