@@ -96,8 +96,6 @@ class Deliveries:
             self._metrics.run(partial(self._count, rows))
             dropped, self._dropped = self._dropped, 0
             self._outputs.folder.lose(layout.DELIVERIES, period._replace(number=dropped))
-            # The event loop gets the GIL back.
-            time.sleep(0)
 
     def _count(self, rows: list[Delivery]) -> None:
         """The engine has counted its own time between these tokens. A long wait is counted too."""

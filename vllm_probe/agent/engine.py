@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from vllm_probe.agent.blind_spots import BlindSpots
 from vllm_probe.agent.features import Features
+from vllm_probe.agent.gil import give_way
 from vllm_probe.agent.host import SAMPLE_EVERY_S
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.ledger import LiveLedger
@@ -209,9 +210,6 @@ def _rows(steps: list[SchedulerStep]) -> Rows:
 
 def _take(queue: deque[Item]) -> Iterator[list[Item]]:
     """Empty a queue of what it holds now, a part at a time."""
-    left = len(queue)
-    while left:
-        count = min(left, _ROWS_AT_ONCE)
-        yield [queue.popleft() for _ in range(count)]
-        if left := left - count:
-            time.sleep(0)
+    for left in range(len(queue), 0, -_ROWS_AT_ONCE):
+        yield [queue.popleft() for _ in range(min(left, _ROWS_AT_ONCE))]
+        give_way()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from vllm_probe.agent.features import Features
+from vllm_probe.agent.gil import give_way
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.forwards import count_automatic, count_manual, forward_seconds
@@ -25,7 +26,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.names import MODEL
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
-from vllm_probe.rollups.forwards import forward_ms, with_facts
+from vllm_probe.rollups.forwards import with_facts
 from vllm_probe.settings import Settings
 from vllm_probe.stalls.slow_forward import SlowForwards
 from vllm_probe.timing.ring import BUSY, HEAD, RUNNING, TAIL
@@ -35,8 +36,6 @@ BATCH_EVERY_S = 0.4
 # After this long without a forward, it sleeps until the serving thread wakes it.
 _IDLE_AFTER_S = 1.0
 _READ_MEMORY_EVERY_S = 5.0
-# The serving thread may be waiting for the GIL, and Python would make it wait 5 ms.
-_YIELD_EVERY_S = 0.0003
 _ROWS_AT_ONCE = 48
 # The cost model keeps only a sample, so it need not see every quick forward.
 _LEARNT_OF_A_GROUP = 8
@@ -151,13 +150,13 @@ class Exporter:
         if records or by_hand:
             first_us = finished[0][0].time_unix_us if finished else began_us
             features.records.run(partial(self._save, records + by_hand, first_us))
-            features.ledger.run(partial(self._post_times, finished))
             if features.records.on:
                 self._rollups.add(layout.RECORDS, chain(finished, map(self._with_facts, by_hand)))
         for record in by_hand:
             features.metrics.run(partial(count_manual, counters, record))
         for group in features.records.run(partial(_groups, finished)) or ():
             features.metrics.run(partial(count_automatic, counters, *group))
+            features.ledger.run(partial(self._post_times, group))
             features.slow_forward.run(partial(self._judge, group))
             features.log.run(partial(self._log_unattributed, group))
         if records:
@@ -167,12 +166,6 @@ class Exporter:
         self._dropped = steps.dropped
         self._folder.lose(layout.RECORDS, Rows.since(began_us, lost if self._automatic else 0))
         counters.set("overhead_seconds_total", ("serving",), steps.overhead_ns / 1e9)
-
-    def _post_times(self, finished: list[Finished]) -> None:
-        """The engine's ledger tells a slow forward from a pause by these."""
-        for facts, record in finished if not self._identity.process.tp_rank else ():
-            if facts.engine_step is not None and (ms := forward_ms(record.regions)):
-                self._forward_us.put(facts.engine_step, 1000 * ms + (facts.sample_gap_us or 0))
 
     def keep_flushed(self, record: Record, dropped_regions: int) -> None:
         """Save and count a record that bi100_profile_flush made. From any thread."""
@@ -206,15 +199,13 @@ class Exporter:
     def _read(self) -> list[Finished]:
         steps, finished = self._steps, list[Finished]()
         steps.timing = steps.timing and self._features.records.on
-        head, yielded_s = self._cells[HEAD], time.perf_counter()
+        head = self._cells[HEAD]
         try:
             # Only as far as `head`, so that this ends however fast forwards come.
             while steps.timing and self._cells[TAIL] < head:
                 if not self._reader.read(finished, self._rows_before_a_tape()):
                     break
-                if time.perf_counter() - yielded_s > _YIELD_EVERY_S:
-                    time.sleep(0)
-                    yielded_s = time.perf_counter()
+                give_way()
         except Exception as error:
             message = str(error).partition("\n")[0]
             # A row's last event vouches only for its own stream. The next batch tries again.
@@ -242,6 +233,15 @@ class Exporter:
         lines = self._encoder.encode_lines(records)
         self._folder.append(layout.RECORDS, lines, rows)
         self._state.keep_forwards(lines)
+
+    def _post_times(self, group: _Group) -> None:
+        """The engine's ledger tells a slow forward from a pause by these."""
+        if not group.records[0].tp_rank:
+            for facts, seconds in zip(group.facts, group.seconds, strict=False):
+                if seconds and facts.engine_step is not None:
+                    self._forward_us.put(
+                        facts.engine_step, 1e6 * seconds + (facts.sample_gap_us or 0)
+                    )
 
     def _judge(self, group: _Group) -> None:
         slow, times_s = self._slow, group.seconds

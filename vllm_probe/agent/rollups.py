@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_probe.agent.features import Feature
 from vllm_probe.agent.folder import LaunchFolder
+from vllm_probe.agent.gil import give_way
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import MINUTE_S, Rollup, encode_line
@@ -36,7 +37,9 @@ class Rollups:
         self._due_s: dict[str, float] = {}
 
     def add(self, series: str, rows: Iterable[Any]) -> None:
+        give_way()
         self._feature.run(partial(self._add, series, rows))
+        give_way()
 
     def run(self) -> float | None:
         """A task of the agent's. With nothing to write, it asks for no wake-up."""

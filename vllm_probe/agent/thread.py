@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vllm_probe.agent.features import Feature
+from vllm_probe.agent.gil import begin_turns, give_way
 from vllm_probe.agent.inbox import WAKE, Inbox
 from vllm_probe.agent.jobs import Job, JobQueue, Threads
 from vllm_probe.stalls import suspension
@@ -134,7 +135,9 @@ class AgentThread:
 
     def _run_tasks(self) -> float | None:
         delays_s: dict[Task | None, float] = {}
+        begin_turns()
         for feature, task in self._tasks:
+            give_way()
             try:
                 delay_s = task() if feature.on else None
             except Exception as error:
