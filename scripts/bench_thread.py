@@ -30,7 +30,7 @@ from vllm_probe.adapters import batch
 from vllm_probe.formats import layout
 from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 from vllm_probe.timing.tape import make_timer
 
 STEPS_A_SECOND = 150
@@ -174,12 +174,12 @@ def compare(title, worker, body, forwards, rounds, measure=thread_us):
 def cost_of_having_layers(worker, rounds):
     """Between detail forwards, a model with 240 timed methods against one with none."""
     steps, ratios = worker.recorder.steps, []
-    seams = [Seam(SimpleNamespace(forward=bool), "forward", name) for name in NAMES]
+    targets = [Target(SimpleNamespace(forward=bool), "forward", name) for name in NAMES]
     steps.detail_every = 10**9
     for _ in range(rounds):
         costs = []
-        for chosen in ([], seams):
-            wrappers = LayerWrappers(chosen, lambda seam: make_timer(seam.name))
+        for chosen in ([], targets):
+            wrappers = LayerWrappers(chosen, lambda target: make_timer(target.name))
             steps.time_layers(wrappers)
             costs.append(thread_us(partial(worker.step, bool), 1000))
             catch_up(worker)

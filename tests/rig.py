@@ -66,8 +66,8 @@ def decode_step(requests=8):
 class Rig:
     """The timing and the records, with no thread or file. `cuda` is torch.cuda or a simulation."""
 
-    def __init__(self, cuda, seams=(), detail_every=1, clock=None):
-        self.cuda, self.seams = cuda, list(seams)
+    def __init__(self, cuda, targets=(), detail_every=1, clock=None):
+        self.cuda, self.targets = cuda, list(targets)
         self.faults, self.lost, self.overwritten = [], [], 0
         self.patches, self.gate = Patches(), CaptureGate()
         clock = clock or CudaClock(cuda, 0)
@@ -83,7 +83,7 @@ class Rig:
             before_work=bool,
             layers_failed=self.faults.append,
         )
-        self.layers = LayerWrappers(self.seams, lambda seam: make_timer(seam.name))
+        self.layers = LayerWrappers(self.targets, lambda target: make_timer(target.name))
         self.steps.time_layers(self.layers)
         self.gc = GcLog()
         identity = Identity.of_this_process("run", "worker", None)
@@ -103,8 +103,10 @@ class Rig:
         )
         self.patches.apply(table.REPLAY_GRAPH, self.graphs.wrap_replay, self.cuda.CUDAGraph)
         self.patches.apply(table.RESET_GRAPH, self.graphs.wrap_reset, self.cuda.CUDAGraph)
-        self.graphs.choose_among(self.seams)
-        return LayerWrappers(self.seams, lambda seam: graphs.GraphRegion(self.graphs, seam, None))
+        self.graphs.choose_among(self.targets)
+        return LayerWrappers(
+            self.targets, lambda target: graphs.GraphRegion(self.graphs, target, None)
+        )
 
     def step(self, call, *args):
         self.steps.begin(Batch("decode", 1, 0, 1), perf_counter_ns())

@@ -15,7 +15,7 @@ from tests.rig import ProbedWorker, Rig
 from tests.transformer import Transformer
 from vllm_probe.timing.clocks import cuda_clock
 from vllm_probe.timing.graphs import nodes_of
-from vllm_probe.timing.structure import find_seams
+from vllm_probe.timing.structure import find_targets
 
 # `simulated()` replaces these.
 clock = time
@@ -56,7 +56,7 @@ def tokens(count):
 
 
 def rig(detail_every=1):
-    return Rig(torch.cuda, find_seams(model()), detail_every, cuda_clock(torch, 0))
+    return Rig(torch.cuda, find_targets(model()), detail_every, cuda_clock(torch, 0))
 
 
 def wall_ms(call, repeats):

@@ -121,6 +121,6 @@ if __name__ == "__main__":
         patch("vllm.platforms.current_platform.get_global_graph_pool"),
         patch("torch.accelerator.empty_cache"),
         # There are no process groups.
-        patch.object(regions, "_outer_seams", return_value=()),
+        patch.object(regions, "_outer_targets", return_value=()),
     ):
         main()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from vllm_probe.adapters import attendance, outputs, table
+from vllm_probe.adapters import outputs, table, unrecorded
 from vllm_probe.adapters.patches import PATCHES, apply_each
 from vllm_probe.adapters.scrape import export_metrics
 from vllm_probe.adapters.startup import start_agent
@@ -68,7 +68,7 @@ def wrap_create_config(patch_engine: Callable[[], None], create: Call) -> Call:
                 agent.blind_spots.report("unsupported_vllm", f"Nothing is recorded: {why}")
             else:
                 patch_engine()
-                attendance.check_table(agent)
+                unrecorded.check_table(agent)
             with agent.features.metrics:
                 export_metrics(_readings, _scrape_failed, PATCHES)
             if "uvicorn" in sys.modules:
@@ -101,7 +101,7 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
         agent.peers.own.segment.stamp(Stamp.BEGAN_SERVING)
         agent.announce()
         with agent.features.attendance:
-            attendance.check_engine(agent, config.parallel_config)
+            unrecorded.check_engine(agent, config.parallel_config)
         if not (is_v0() or why_unsupported()):
             with agent.features.deliveries:
                 parallel = config.parallel_config

@@ -22,7 +22,7 @@ from vllm_probe.timing import graphs
 from vllm_probe.timing.clocks import CudaClock
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.profiler import Annotation
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 
 _LAST_PHASES = ("compile_or_warm_up_model", "initialize_cache")
 
@@ -86,8 +86,8 @@ class ModelWatch:
         settings, capture = self._settings, self._features.capture
         with capture:
             self._annotations = regions.wrappers(
-                {seam.name for seam in regions.timeable},
-                lambda seam: Annotation(seam.name, capture.fail),
+                {target.name for target in regions.timeable},
+                lambda target: Annotation(target.name, capture.fail),
             )
             self._recorder.captures.host.annotations = weakref.ref(self._annotations)
         if not (settings.auto and settings.detail_every):
@@ -98,18 +98,20 @@ class ModelWatch:
         ends = set(filter(settings.keeps, regions.ends if settings.mode == "event" else ()))
         self._timed |= ends
         self._layers = regions.wrappers(
-            self._timed, lambda seam: manual().unfiltered_timer(seam.name, self._alias(seam)), ends
+            self._timed,
+            lambda target: manual().unfiltered_timer(target.name, self._alias(target)),
+            ends,
         )
         self._recorder.steps.time_layers(self._layers)
         if settings.graphs:
             with self._features.graphs:
                 self._time_graphs(regions)
 
-    def _alias(self, seam: Seam) -> str | None:
-        if not self._settings.per_layer or seam.layer is None:
+    def _alias(self, target: Target) -> str | None:
+        if not self._settings.per_layer or target.layer is None:
             return None
-        alias = f"L{seam.layer}.{seam.name.partition('.')[2]}"
-        return alias if self._settings.keeps(alias) or self._settings.keeps(seam.name) else None
+        alias = f"L{target.layer}.{target.name.partition('.')[2]}"
+        return alias if self._settings.keeps(alias) or self._settings.keeps(target.name) else None
 
     def _time_graphs(self, regions: ModelRegions) -> None:
         import torch
@@ -127,9 +129,9 @@ class ModelWatch:
             return
         timing = recorder.graphs
         assert timing is not None
-        timing.choose_among([seam for seam in regions.timeable if seam.name in self._timed])
+        timing.choose_among([target for target in regions.timeable if target.name in self._timed])
         self._at_capture = regions.wrappers(
-            self._timed, lambda seam: graphs.GraphRegion(timing, seam, self._alias(seam))
+            self._timed, lambda target: graphs.GraphRegion(timing, target, self._alias(target))
         )
 
     def _prepare_estimates(self) -> None:

@@ -30,12 +30,6 @@ def dp_rank_of(parallel: Any) -> int:
     return int(getattr(parallel, "data_parallel_index", getattr(parallel, "data_parallel_rank", 0)))
 
 
-def _store() -> Any:
-    from torch.distributed.distributed_c10d import _get_default_store
-
-    return _get_default_store()
-
-
 def identify(agent: Agent) -> None:
     """Set the ranks, and take rank 0's run.
 
@@ -47,22 +41,23 @@ def identify(agent: Agent) -> None:
     identity = agent.identity
     identity.process.tp_rank = get_tp_group().rank_in_group
     identity.process.pp_rank = get_pp_group().rank_in_group
+    store = torch.distributed.distributed_c10d._get_default_store()
     if torch.distributed.get_rank() == 0:
         # A script's second engine starts its steps at 0 again, so it needs a run of its own.
         earlier, launch = _earlier_engines(agent), agent.head.launch
         identity.run = f"{launch}.{earlier + 1}" if earlier else launch
-        _store().set(_RUN_KEY, identity.run)
-        _store().add(f"{_RUN_KEY}/set", 1)
+        store.set(_RUN_KEY, identity.run)
+        store.add(f"{_RUN_KEY}/set", 1)
         return
     deadline = time.monotonic() + PEER_DEADLINE_S
-    while not _store().add(f"{_RUN_KEY}/set", 0):
+    while not store.add(f"{_RUN_KEY}/set", 0):
         if time.monotonic() > deadline:
             agent.log.warning(
                 "Rank 0 has no probe, so this node's records have a run of their own."
             )
             return
         time.sleep(0.02)
-    identity.run = _store().get(_RUN_KEY).decode()
+    identity.run = store.get(_RUN_KEY).decode()
 
 
 def _earlier_engines(agent: Agent) -> int:

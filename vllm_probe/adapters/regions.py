@@ -13,8 +13,8 @@ from vllm_probe.timing.generated import Call
 from vllm_probe.timing.layers import LayerWrappers
 from vllm_probe.timing.marks import Fault, Plan, Survey
 from vllm_probe.timing.structure import (
-    Seam,
-    find_seams,
+    Target,
+    find_targets,
     has_projections_outside_blocks,
     is_compiled,
     is_experts,
@@ -29,12 +29,12 @@ class ModelRegions:
     """A compiled model's regions are known only once a survey has seen it run."""
 
     def __init__(self, runner: Any, model: Any, marks_failed: Fault) -> None:
-        found = list(find_seams(model))
-        self._seams = [*found, *_experts_seams(found), *_outer_seams(runner, model)]
-        self.compiled = any(seam.compiled for seam in self._seams)
-        blocks = compiled_blocks(self._seams)
+        found = list(find_targets(model))
+        self._targets = [*found, *_experts_targets(found), *_outer_targets(runner, model)]
+        self.compiled = any(target.compiled for target in self._targets)
+        blocks = compiled_blocks(self._targets)
         self._survey = Survey(blocks, marks_failed) if blocks else None
-        self._layers_hold_more = has_projections_outside_blocks(model, self._seams)
+        self._layers_hold_more = has_projections_outside_blocks(model, self._targets)
         self._plan: Plan | None = None
 
     @property
@@ -48,12 +48,12 @@ class ModelRegions:
     @property
     def names(self) -> set[str]:
         """All that the model has, whether or not it can be timed."""
-        names = {seam.name for seam in self._seams}
+        names = {target.name for target in self._targets}
         return (names - _SEPARATE_NORMS) | {NORMS} if self._plan else names
 
     @property
-    def timeable(self) -> list[Seam]:
-        return [*self._wrappable(), *(self._plan.seams() if self._plan else ())]
+    def timeable(self) -> list[Target]:
+        return [*self._wrappable(), *(self._plan.targets() if self._plan else ())]
 
     @property
     def ends(self) -> set[str]:
@@ -61,16 +61,18 @@ class ModelRegions:
         if not (self._plan and self._plan.times_norms):
             return set()
         # The last pipeline stage may hold the embedding too, for its tied output head.
-        wanted = (FINAL_NORM, *[EMBED] * (self._plan.blocks[0].seam.layer == 0))
-        return {seam.name for seam in self._seams if seam.compiled and seam.name in wanted}
+        wanted = (FINAL_NORM, *[EMBED] * (self._plan.blocks[0].target.layer == 0))
+        return {
+            target.name for target in self._targets if target.compiled and target.name in wanted
+        }
 
     def wrappers(
-        self, names: set[str], region: Callable[[Seam], Timer], ends: Collection[str] = ()
+        self, names: set[str], region: Callable[[Target], Timer], ends: Collection[str] = ()
     ) -> LayerWrappers:
         """Wrappers that time the regions with these names."""
         return LayerWrappers(
-            [seam for seam in self._wrappable() if seam.name in names],
-            lambda seam: region(seam) if seam.name in names else nullcontext(),
+            [target for target in self._wrappable() if target.name in names],
+            lambda target: region(target) if target.name in names else nullcontext(),
             self._plan,
             ends,
         )
@@ -101,10 +103,12 @@ class ModelRegions:
         self._survey, self._plan = None, survey.plan(self._layers_hold_more)
         return True
 
-    def _wrappable(self) -> list[Seam]:
-        """The experts' operator has a seam, which is needed only where marks miss their block."""
-        marked = {MOE} & {block.seam.name for block in self._plan.blocks} if self._plan else ()
-        return [seam for seam in self._seams if not seam.compiled and seam.name not in marked]
+    def _wrappable(self) -> list[Target]:
+        """The experts' operator needs a wrapper only where marks miss their block."""
+        marked = {MOE} & {block.target.name for block in self._plan.blocks} if self._plan else ()
+        return [
+            target for target in self._targets if not target.compiled and target.name not in marked
+        ]
 
 
 def _wrap_load(survey: Survey, load: Call) -> Any:
@@ -119,14 +123,14 @@ def _wrap_load(survey: Survey, load: Call) -> Any:
     return staticmethod(load_then_watch)
 
 
-def _experts_seams(seams: list[Seam]) -> Iterator[Seam]:
+def _experts_targets(targets: list[Target]) -> Iterator[Target]:
     """What runs inside the experts' operator, which Dynamo leaves shut."""
-    for block in (seam for seam in seams if seam.name == MOE and seam.compiled):
+    for block in (target for target in targets if target.name == MOE and target.compiled):
         modules = filter(is_experts, block.owner.modules())
         for runner in dict.fromkeys(getattr(module, "runner", module) for module in modules):
             method = name_on(runner, table.RUN_EXPERTS)
             if method and _calls_operator(runner):
-                yield Seam(runner, method, MOE, block.layer)
+                yield Target(runner, method, MOE, block.layer)
 
 
 def _calls_operator(runner: Any) -> bool:
@@ -137,20 +141,20 @@ def _calls_operator(runner: Any) -> bool:
     return any(weight.is_cuda for weight in runner.parameters())
 
 
-def _outer_seams(runner: Any, model: Any) -> Iterator[Seam]:
+def _outer_targets(runner: Any, model: Any) -> Iterator[Target]:
     from vllm.distributed import get_pp_group, get_tp_group
 
     if hasattr(model, "compute_logits") and get_pp_group().is_last_rank:
-        yield Seam(model, "compute_logits", "model.logits")
+        yield Target(model, "compute_logits", "model.logits")
     if getattr(runner, "speculator", None) is not None:
-        yield Seam(runner.speculator, "propose", "spec.draft")
+        yield Target(runner.speculator, "propose", "spec.draft")
     elif getattr(runner, "drafter", None) is not None:
-        yield Seam(runner, "propose_draft_token_ids", "spec.draft")
+        yield Target(runner, "propose_draft_token_ids", "spec.draft")
     group = get_tp_group()
     if group.world_size > 1:
         # Compiled code reaches the group only through the custom op, which CPU does not use.
         if getattr(group, "use_custom_op_call", False):
-            yield Seam(group, "_all_reduce_out_place", ALL_REDUCE)
+            yield Target(group, "_all_reduce_out_place", ALL_REDUCE)
         else:
             compiled = any(map(is_compiled, model.modules()))
-            yield Seam(group, "all_reduce", ALL_REDUCE, compiled=compiled)
+            yield Target(group, "all_reduce", ALL_REDUCE, compiled=compiled)

@@ -7,7 +7,7 @@ from functools import partial, wraps
 from multiprocessing.connection import wait
 from typing import Any
 
-from vllm_probe.adapters import attendance, installed, ray_actors, table, vendor
+from vllm_probe.adapters import installed, ray_actors, table, unrecorded, vendor
 from vllm_probe.adapters import worker as any_worker
 from vllm_probe.adapters.patches import Patches, Wrap, apply_each
 from vllm_probe.adapters.scheduler import wrap_scheduler_init
@@ -70,7 +70,7 @@ def _wrap_engine_phase(phase: str, call: Call) -> Call:
             result = call(self, vllm_config, *args, **kwargs)
         # Not as plugins load: a spawned engine has not imported its scheduler by then.
         apply_each([(table.NEW_SCHEDULER, wrap_scheduler_init)])
-        attendance.check_table(agent)
+        unrecorded.check_table(agent)
         return result
 
     return in_phase
@@ -85,7 +85,7 @@ def _wrap_start_workers(start: Call) -> Call:
         in_phase(self, *args, **kwargs)
         if agent := current_agent():
             ray_actors.watch_workers(self, agent)
-            attendance.check_workers(self, agent)
+            unrecorded.check_workers(self, agent)
 
     return start_then_check
 

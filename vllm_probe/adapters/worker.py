@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from vllm_probe.adapters import attendance, ranks, vendor
 from vllm_probe.adapters import device as devices
+from vllm_probe.adapters import ranks, unrecorded, vendor
 from vllm_probe.adapters.capture import prepare_for_captures
 from vllm_probe.adapters.model import ModelWatch
 from vllm_probe.adapters.patches import Patches
@@ -23,14 +23,14 @@ def init_device(
 ) -> Any:
     """Run `original`, after which the device, the process groups and the model runner exist."""
     agent = start_agent("worker", getattr(worker, "vllm_config", worker))
-    setattr(worker, attendance.PROBLEM, "the probe failed, as that worker's log says")
+    setattr(worker, unrecorded.PROBLEM, "the probe failed, as that worker's log says")
     if agent is None:
         return original()
     with agent.features.ranks:
         ranks.predict(agent.identity.process, worker.parallel_config, worker.rank)
     with startup_phase(agent, "init_device", agent.failures.error):
         result = original()
-        attendance.check_table(agent)
+        unrecorded.check_table(agent)
         with agent.features.records:
             _attach(worker, agent, wrap_steps, phases)
     return result
@@ -51,7 +51,7 @@ def _attach(worker: Any, agent: Agent, wrap_steps: WrapSteps, phases: list[Entry
     patches = Patches()
     with patches.all_or_none():
         wrap_steps(worker, recorder, patches)
-    setattr(worker, attendance.PROBLEM, "")
+    setattr(worker, unrecorded.PROBLEM, "")
     with agent.features.capture:
         prepare_for_captures(worker, device, recorder.captures, patches)
     for phase in phases:

@@ -117,7 +117,7 @@ class Agent:
             features,
             # Ray ends another node's workers without notice, so there a death may be a stop. The
             # engine can tell, and reports it.
-            reports_deaths=head.is_on_this_host,
+            head.is_on_this_host,
         )
 
         # Only a worker has these, from when its device is known.

@@ -1,5 +1,6 @@
 """Says what the probe is not recording: once in a node's log, in a metric, and in the folder."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from vllm_probe.agent.features import Feature
@@ -19,20 +20,13 @@ class MissingError(AttributeError):
         self.no_records = no_records
 
 
+@dataclass(eq=False)
 class BlindSpots:
-    def __init__(
-        self,
-        peers: Peers,
-        outputs: Outputs,
-        state: StatePublisher,
-        thread: AgentThread,
-        feature: Feature,
-    ) -> None:
-        self._peers = peers
-        self._outputs = outputs
-        self._state = state
-        self._thread = thread
-        self._feature = feature
+    _peers: Peers
+    _outputs: Outputs
+    _state: StatePublisher
+    _thread: AgentThread
+    _feature: Feature
 
     def report(self, reason: BlindSpotReason, text: str, *, no_records: bool = True) -> None:
         """From any thread, without blocking. `no_records` is False if only a feature is lost."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,25 +26,20 @@ _MAX_CHECKS = 16
 _TERMINATION_LOG_S = 0.3
 
 
+@dataclass(eq=False)
 class Bundles:
     """For the agent's thread only. `flags` are already redacted."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        flags: dict[str, Any],
-        folder: LaunchFolder,
-        log: ServerLog,
-        threads: Threads,
-        feature: Feature,
-    ) -> None:
-        self._identity = identity
-        self._flags = flags
-        self._folder = folder
-        self._log = log
-        self._feature = feature
+    _identity: Identity
+    _flags: dict[str, Any]
+    _folder: LaunchFolder
+    _log: ServerLog
+    _threads: Threads
+    _feature: Feature
+
+    def __post_init__(self) -> None:
         # It is on another disk, and must be written when the launch folder's does not answer.
-        self._termination_log = Writer("termination-log", feature, threads)
+        self._termination_log = Writer("termination-log", self._feature, self._threads)
         self._written: Counter[str] = Counter()
 
     def allow(self, kind: str) -> bool:

@@ -89,29 +89,25 @@ class _Tracing:
         return "time" if time.monotonic() > self.deadline_s else None
 
 
+@dataclass(eq=False)
 class Captures:
     """The folder's writer arms a capture, the serving thread runs it, and a writer saves it."""
 
-    def __init__(
-        self,
-        steps: Steps,
-        read_work: ReadWork,
-        process: Process,
-        outputs: Outputs,
-        threads: Threads,
-        features: Features,
-    ) -> None:
+    _steps: Steps
+    _read_work: ReadWork
+    _process: Process
+    _outputs: Outputs
+    _threads: Threads
+    _features: Features
+
+    def __post_init__(self) -> None:
         self.host = Host()
         self.tracing: _Tracing | None = None
-        self._feature = features.capture
-        self._files = features.files
-        self._process = process
-        self._folder = outputs.folder
-        self._log = outputs.log
-        self._steps = steps
-        self._read_work = read_work
+        self._feature = self._features.capture
+        self._files = self._features.files
+        self._folder = self._outputs.folder
         # Compressing a trace takes seconds, which the records must not wait for.
-        self._saver = Writer("capture", self._files, threads)
+        self._saver = Writer("capture", self._files, self._threads)
         # The request, and the step from which to trace.
         self._armed: tuple[CaptureRequest, int] | None = None
         self._last_id = ""
@@ -289,7 +285,7 @@ class Captures:
             self._answer(capture, "refused", f"saving failed with {describe_error(error)}", tracing)
         else:
             self._answer(capture, "saved", None, tracing)
-            self._log.info(f"Saved a capture of {len(tracing.steps)} steps to {path}")
+            self._outputs.log.info(f"Saved a capture of {len(tracing.steps)} steps to {path}")
             self._folder.grew()
 
     def _answer(

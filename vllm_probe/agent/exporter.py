@@ -3,18 +3,17 @@
 import re
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
-
-import msgspec
 
 from vllm_probe.agent.features import Features
 from vllm_probe.agent.gil import give_way
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.forwards import count_automatic, count_manual, forward_seconds
-from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.outputs import Outputs, encode_lines
 from vllm_probe.agent.peers import Peers
 from vllm_probe.agent.records import Finished, RowReader
 from vllm_probe.agent.series import Rows
@@ -65,41 +64,32 @@ def _groups(finished: list[Finished]) -> list[_Group]:
     return list(groups.values())
 
 
+@dataclass(eq=False)
 class Exporter:
     """Runs on the agent's thread. `device_failed` gets an error that the device raised here."""
 
-    def __init__(
-        self,
-        steps: Steps,
-        settings: Settings,
-        identity: Identity,
-        peers: Peers,
-        outputs: Outputs,
-        state: StatePublisher,
-        stalls: Stalls,
-        thread: AgentThread,
-        features: Features,
-        device_failed: Callable[[Exception], None],
-    ) -> None:
-        self._steps = steps
-        self._cells = steps.ring.cells
-        self._automatic = settings.auto
-        self._features = features
-        self._counters = outputs.counters
-        self._folder = outputs.folder
-        self._rollups = outputs.rollups
-        self._identity = identity
-        self._log = outputs.log
-        self._state = state
-        self._thread = thread
-        self._forward_us = peers.own.segment.forward_us
-        self._monitor_inbox = peers.monitor_inbox
-        self._device_failed = device_failed
-        row_regions = settings.mode != "sync"
-        self._reader = RowReader(steps, identity, stalls.gc, row_regions=row_regions)
-        self._slow = SlowForwards(stalls.threshold_s, stalls.report)
-        self._look_every_s = min(max(stalls.threshold_s, 0.02), BATCH_EVERY_S)
-        self._encoder = msgspec.json.Encoder()
+    _steps: Steps
+    _settings: Settings
+    _identity: Identity
+    _peers: Peers
+    _outputs: Outputs
+    _state: StatePublisher
+    _stalls: Stalls
+    _thread: AgentThread
+    _features: Features
+    _device_failed: Callable[[Exception], None]
+
+    def __post_init__(self) -> None:
+        self._cells = self._steps.ring.cells
+        self._counters = self._outputs.counters
+        self._folder = self._outputs.folder
+        self._forward_us = self._peers.own.segment.forward_us
+        row_regions = self._settings.mode != "sync"
+        self._reader = RowReader(
+            self._steps, self._identity, self._stalls.gc, row_regions=row_regions
+        )
+        self._slow = SlowForwards(self._stalls.threshold_s, self._stalls.report)
+        self._look_every_s = min(max(self._stalls.threshold_s, 0.02), BATCH_EVERY_S)
         self._flushed_by_hand: list[Record] = []
         self._next_index = self._dropped = self._detailed_decodes = self._last_step = 0
         self._next_batch_s: float | None = None
@@ -151,7 +141,8 @@ class Exporter:
             first_us = finished[0][0].time_unix_us if finished else began_us
             features.records.run(partial(self._save, records + by_hand, first_us))
             if features.records.on:
-                self._rollups.add(layout.RECORDS, chain(finished, map(self._with_facts, by_hand)))
+                forwards = chain(finished, map(self._with_facts, by_hand))
+                self._outputs.rollups.add(layout.RECORDS, forwards)
         for record in by_hand:
             features.metrics.run(partial(count_manual, counters, record))
         for group in features.records.run(partial(_groups, finished)) or ():
@@ -161,10 +152,10 @@ class Exporter:
             features.log.run(partial(self._log_unattributed, group))
         if records:
             steps_read = [facts.step for facts, _ in finished]
-            features.log.run(partial(self._log.records, steps_read, records))
+            features.log.run(partial(self._outputs.log.records, steps_read, records))
         lost, self._reader.lost = self._reader.lost + steps.dropped - self._dropped, 0
         self._dropped = steps.dropped
-        self._folder.lose(layout.RECORDS, Rows.since(began_us, lost if self._automatic else 0))
+        self._folder.lose(layout.RECORDS, Rows.since(began_us, lost if self._settings.auto else 0))
         counters.set("overhead_seconds_total", ("serving",), steps.overhead_ns / 1e9)
 
     def keep_flushed(self, record: Record, dropped_regions: int) -> None:
@@ -192,7 +183,7 @@ class Exporter:
         # A forward that began before that line has not told anyone.
         if self._has_work() or self._steps.next_step != self._last_step:
             self._cells[BUSY], self._next_batch_s = 1, time.monotonic() + BATCH_EVERY_S
-            self._monitor_inbox.send(WORK_BEGAN)
+            self._peers.monitor_inbox.send(WORK_BEGAN)
             return False
         return True
 
@@ -230,7 +221,7 @@ class Exporter:
             record.forward_index = index
         self._next_index += len(records)
         rows = Rows.since(first_us, len(records))
-        lines = self._encoder.encode_lines(records)
+        lines = encode_lines(records)
         self._folder.append(layout.RECORDS, lines, rows)
         self._state.keep_forwards(lines)
 
@@ -267,4 +258,5 @@ class Exporter:
             and not records[0].tp_rank
         ):
             share = (model.self_ms or 0) / (model.total_ms or 1)
-            self._log.info(f"In a decode step, {share:.0%} of model.forward is unattributed.")
+            text = f"In a decode step, {share:.0%} of model.forward is unattributed."
+            self._outputs.log.info(text)

@@ -4,6 +4,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ _SNAPSHOT_S = 1.5
 ExitCodes = dict[int, int | None]
 
 
+@dataclass(eq=False)
 class Failures:
     """The methods from `error` to `nan` are for vLLM's threads, and the rest for the agent's.
 
@@ -40,24 +42,17 @@ class Failures:
     deadline, while the agent's thread builds the bundle. No method raises.
     """
 
-    def __init__(
-        self,
-        peers: Peers,
-        outputs: Outputs,
-        state: StatePublisher,
-        bundles: Bundles,
-        thread: AgentThread,
-        feature: Feature,
-        export_now: Callable[[], None],
-    ) -> None:
-        self._peers = peers
-        self._counters = outputs.counters
-        self._folder = outputs.folder
-        self._state = state
-        self._bundles = bundles
-        self._thread = thread
-        self._feature = feature
-        self._export_now = export_now
+    _peers: Peers
+    _outputs: Outputs
+    _state: StatePublisher
+    _bundles: Bundles
+    _thread: AgentThread
+    _feature: Feature
+    _export_now: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._counters = self._outputs.counters
+        self._folder = self._outputs.folder
         self._history: AllocatorHistory | None = None
         self._known: set[Hashable] = set()
         self._exits = ExitWatch()

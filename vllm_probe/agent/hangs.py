@@ -43,25 +43,19 @@ class HangEvidence:
     ranks: list[RankStacks]
 
 
+@dataclass(eq=False)
 class HangWatch:
     """For the agent's thread only."""
 
-    def __init__(
-        self,
-        limit_s: float,
-        peers: Peers,
-        outputs: Outputs,
-        bundles: Bundles,
-        feature: Feature,
-        publish_own_stacks: Callable[[], None],
-    ) -> None:
-        self.limit_s = limit_s
-        self.look_every_s = min(1.0, limit_s / 4)
-        self._peers = peers
-        self._outputs = outputs
-        self._bundles = bundles
-        self._feature = feature
-        self._publish_own_stacks = publish_own_stacks
+    limit_s: float
+    _peers: Peers
+    _outputs: Outputs
+    _bundles: Bundles
+    _feature: Feature
+    _publish_own_stacks: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.look_every_s = min(1.0, self.limit_s / 4)
         self._watched: tuple[int, int] | None = None
         self._watched_s = self._looked_s = 0.0
         self._reported: tuple[Overdue, Job[Path] | None] | None = None

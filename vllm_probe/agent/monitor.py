@@ -7,6 +7,7 @@ wait only for its death, at which the next oldest takes over.
 import math
 import os
 import time
+from dataclasses import dataclass
 from functools import partial
 
 from vllm_probe.agent import inbox
@@ -32,41 +33,30 @@ _BACKUP_AFTER_S = 8.0
 _SAMPLE_GPUS_EVERY_S = 1.0
 
 
+@dataclass(eq=False)
 class Monitor:
     """Every process has one, on the agent's thread. `leading` says whether it is the node's."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        peers: Peers,
-        folder: LaunchFolder,
-        manifest: Manifest,
-        failures: Failures,
-        hangs: HangWatch,
-        gpus: GpuSampler,
-        thread: AgentThread,
-        threads: Threads,
-        features: Features,
-        *,
-        reports_deaths: bool,
-    ) -> None:
+    _identity: Identity
+    _peers: Peers
+    _folder: LaunchFolder
+    _manifest: Manifest
+    _failures: Failures
+    _hangs: HangWatch
+    _gpus: GpuSampler
+    _thread: AgentThread
+    _threads: Threads
+    _features: Features
+    _reports_deaths: bool
+
+    def __post_init__(self) -> None:
         self.leading = False
-        self._identity = identity
-        self._peers = peers
-        self._folder = folder
-        self._manifest = manifest
-        self._failures = failures
-        self._hangs = hangs
-        self._gpus = gpus
-        self._thread = thread
-        self._features = features
-        self._reports_deaths = reports_deaths
         self._heartbeat = HeartbeatWriter()
-        self._waiting_watch = WaitingWatch(peers, folder)
+        self._waiting_watch = WaitingWatch(self._peers, self._folder)
         self._waiting: list[Waiting] = []
         # Listing a large directory is slow, and must not hold up the records.
-        self._pruner = Writer("prune", features.files, threads)
-        self._retention = Retention(folder.path.parent, pruned_size(folder.max_bytes))
+        self._pruner = Writer("prune", self._features.files, self._threads)
+        self._retention = Retention(self._folder.path.parent, pruned_size(self._folder.max_bytes))
         self._prune_queued = False
         self._death_watches: list[int] = []
         self._members_changed = True

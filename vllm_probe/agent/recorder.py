@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
 from typing import Any
@@ -34,6 +35,7 @@ Particulars = Callable[[], dict[str, Any]]
 _UNKNOWN_BATCH = Batch("unknown")
 
 
+@dataclass(eq=False)
 class Recorder:
     """Nothing here raises, except to pass on the exception of the call that it wraps.
 
@@ -41,47 +43,39 @@ class Recorder:
     has finished on the device, if that is known.
     """
 
-    def __init__(
-        self,
-        device_clock: Clock,
-        steps_ahead: int | None,
-        settings: Settings,
-        process: Process,
-        peers: Peers,
-        outputs: Outputs,
-        failures: Failures,
-        thread: AgentThread,
-        threads: Threads,
-        features: Features,
-    ) -> None:
-        self.features = features
-        self.device_clock = device_clock
+    device_clock: Clock
+    _steps_ahead: int | None
+    _settings: Settings
+    _process: Process
+    _peers: Peers
+    _outputs: Outputs
+    _failures: Failures
+    _thread: AgentThread
+    _threads: Threads
+    features: Features
+
+    def __post_init__(self) -> None:
         self.steps = Steps(
-            peers.own.segment.ring,
+            self._peers.own.segment.ring,
             # In sync mode each timer waits for the device, so the host's time is the device's.
-            HostClock() if settings.mode == "sync" else device_clock,
+            HostClock() if self._settings.mode == "sync" else self.device_clock,
             CaptureGate(),
-            detail_every=settings.detail_every,
+            detail_every=self._settings.detail_every,
             before_work=self._before_work,
-            layers_failed=features.layers.fail,
+            layers_failed=self.features.layers.fail,
             read_work=self._read_work,
         )
-        self.captures = Captures(self.steps, self._read_work, process, outputs, threads, features)
+        self.captures = Captures(
+            self.steps, self._read_work, self._process, self._outputs, self._threads, self.features
+        )
         # The adapter sets these. The first copies the lengths of the batch that is running, if
         # one is, and the second estimates FLOPs and bytes from that copy.
         self.read_lengths: Callable[[], Any] = bool
         self.estimate_work: Callable[[Any], dict[str, int]] | None = None
-        self.steps.timing = settings.auto
+        self.steps.timing = self._settings.auto
         # The step whose first half has run, while its second may still come.
         self.half_done: int | None = None
-        self._include_startup = settings.include_startup
-        self._process = process
-        self._peers = peers
-        self._counters = outputs.counters
-        self._failures = failures
-        self._thread = thread
         self._cells = self.steps.ring.cells
-        self._steps_ahead = steps_ahead
         self._serving = False
         # Until the first forward that serves, which ends any warm-up, and with the NaN check.
         self._needs_checks = True
@@ -149,11 +143,11 @@ class Recorder:
         self._failures.device_error(error, describe_in_flight(forward) if forward else None)
 
     def count_overwritten_replay(self) -> None:
-        self._thread.put(self.features.graphs, partial(self._counters.drop, "replays"))
+        self._thread.put(self.features.graphs, partial(self._outputs.counters.drop, "replays"))
 
     def _begin_with_checks(self, batch: Batch, entered_ns: int) -> bool:
         if self._process.startup_phase is not None or in_vendor_warm_up():
-            if not self._include_startup:
+            if not self._settings.include_startup:
                 return False
             batch = batch._replace(phase="startup")
         elif not self._serving:
@@ -192,7 +186,7 @@ class Recorder:
     def _count_memory(self, stats: dict[str, Any]) -> None:
         for state in ("allocated", "reserved"):
             if held := stats.get(f"{state}_bytes"):
-                self._counters.set("device_memory_bytes", (state,), held["all"]["current"])
+                self._outputs.counters.set("device_memory_bytes", (state,), held["all"]["current"])
 
     def _oldest_on_device(self) -> Unfinished | None:
         """The oldest forward that was not seen to finish, of those that can be unfinished.

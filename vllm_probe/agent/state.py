@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -32,27 +33,22 @@ _STACKS_KEPT_S = 10.0
 _decode_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
+@dataclass(eq=False)
 class StatePublisher:
     """For the agent's thread only."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        counters: Counters,
-        peers: Peers,
-        folder: LaunchFolder,
-        threads: Threads,
-        feature: Feature,
-    ) -> None:
+    _identity: Identity
+    _counters: Counters
+    _peers: Peers
+    _folder: LaunchFolder
+    _threads: Threads
+    _feature: Feature
+
+    def __post_init__(self) -> None:
         self.blind_spots: list[BlindSpot] = []
         self._forwards: deque[bytes] = deque(maxlen=FORWARDS_KEPT)
-        self._identity = identity
-        self._counters = counters
-        self._own = peers.own
-        self._folder = folder
-        self._threads = threads
-        self._feature = feature
-        self._save_every_s = _SAVE_EVERY_S if peers.shared else _SAVE_UNSHARED_EVERY_S
+        self._own = self._peers.own
+        self._save_every_s = _SAVE_EVERY_S if self._peers.shared else _SAVE_UNSHARED_EVERY_S
         self._oom_kills = cgroup_oom_kills()
         self._stacks: str | None = None
         self._stacks_until_s = self._next_publish_s = self._next_save_s = 0.0

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_probe.formats.names import BLOCKS, MLP, MOE
-from vllm_probe.timing.structure import Seam, is_experts, is_instance_of, is_linear
+from vllm_probe.timing.structure import Target, is_experts, is_instance_of, is_linear
 
 
 @dataclass(eq=False)
 class Block:
-    seam: Seam
+    target: Target
     parts: list["Part"] = field(default_factory=list)
     # On a GPU the experts' weights stay inside one operator, which is known by its name.
     experts_operator: "Part | None" = None
@@ -24,7 +24,7 @@ class Block:
 
         Some attention projections, and often a router, run inside an operator and cannot be seen.
         """
-        if self.seam.name == MOE:
+        if self.target.name == MOE:
             return any(part in seen for part in (self.experts_operator, *self._needed()))
         return len(seen.intersection(self.parts)) >= 2 and seen.issuperset(self._needed())
 
@@ -42,13 +42,13 @@ class Part:
     key: str = ""
 
 
-def compiled_blocks(seams: Iterable[Seam]) -> list[Block]:
+def compiled_blocks(targets: Iterable[Target]) -> list[Block]:
     blocks = []
-    for seam in seams:
-        if seam.compiled and seam.name in BLOCKS:
-            block = Block(seam)
+    for target in targets:
+        if target.compiled and target.name in BLOCKS:
+            block = Block(target)
             block.parts += _parts(block)
-            if seam.name == MOE:
+            if target.name == MOE:
                 block.experts_operator = Part(block, needed=True)
             blocks.append(block)
     return blocks
@@ -67,7 +67,7 @@ def parts_by_address(blocks: Iterable[Block]) -> dict[int, Part]:
 
 
 def _parts(block: Block) -> Iterator[Part]:
-    name, modules = block.seam.name, list(block.seam.owner.modules())
+    name, modules = block.target.name, list(block.target.owner.modules())
     in_experts = {inner for outer in filter(is_experts, modules) for inner in outer.modules()}
     for module in modules:
         if is_linear(module):

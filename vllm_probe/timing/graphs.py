@@ -16,7 +16,7 @@ from typing import Any
 from vllm_probe.formats.names import ALL_REDUCE
 from vllm_probe.timing.capture import CaptureGate
 from vllm_probe.timing.steps import ForwardTape, Steps
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 from vllm_probe.timing.tape import CLOSE, NODE_COST, OPEN, UNTIMED, Edge, Mark, current
 
 NODE_BUDGET = 16
@@ -57,24 +57,24 @@ def _measure_node_cost_ms(cuda: Any, device: int, work: Callable[[], object]) ->
     return median(readings)
 
 
-def _layers_by_kind(seams: Sequence[Seam]) -> dict[tuple[tuple[str, str], ...], list[int]]:
+def _layers_by_kind(targets: Sequence[Target]) -> dict[tuple[tuple[str, str], ...], list[int]]:
     """Layers are of one kind if they have the same regions, in the same variants."""
     regions: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
-    for seam in seams:
-        if seam.layer is not None:
-            regions[seam.layer].append((seam.name, seam.variant))
+    for target in targets:
+        if target.layer is not None:
+            regions[target.layer].append((target.name, target.variant))
     kinds = defaultdict(list)
     for layer, own in regions.items():
         kinds[tuple(sorted(own))].append(layer)
     return kinds
 
 
-def choose_layers(seams: Sequence[Seam]) -> set[int]:
+def choose_layers(targets: Sequence[Target]) -> set[int]:
     """One layer of each kind, and more while the budget lasts. They are spread over the middle,
     since a stack's first and last layers are the likeliest to be unlike the rest."""
-    kinds = _layers_by_kind(seams)
+    kinds = _layers_by_kind(targets)
     # Under tensor parallelism a layer also has two all-reduces.
-    all_reduces = 2 * any(seam.name == ALL_REDUCE for seam in seams)
+    all_reduces = 2 * any(target.name == ALL_REDUCE for target in targets)
     nodes_a_round = sum(2 * (len(kind) + all_reduces) for kind in kinds)
     rounds = max(1, NODE_BUDGET // max(1, nodes_a_round))
     return {
@@ -169,10 +169,10 @@ class GraphTiming:
         # The graphs that the last detail forward replayed.
         self._replayed: weakref.WeakSet[_Nodes] = weakref.WeakSet()
 
-    def choose_among(self, seams: Sequence[Seam]) -> None:
+    def choose_among(self, targets: Sequence[Target]) -> None:
         """Choose the layers to time. Call it before making their regions."""
-        self.layers = choose_layers(seams)
-        kinds = enumerate(_layers_by_kind(seams).values())
+        self.layers = choose_layers(targets)
+        kinds = enumerate(_layers_by_kind(targets).values())
         self.layer_kinds = {layer: kind for kind, layers in kinds for layer in layers}
 
     def fault(self, error: Exception) -> None:
@@ -258,17 +258,17 @@ class GraphTiming:
 
 
 class GraphRegion:
-    """A seam's region while graphs are captured. Outside a capture it does nothing."""
+    """A target's region while graphs are captured. Outside a capture it does nothing."""
 
-    def __init__(self, graphs: GraphTiming, seam: Seam, alias: str | None) -> None:
+    def __init__(self, graphs: GraphTiming, target: Target, alias: str | None) -> None:
         self._graphs = graphs
-        self._layer = seam.layer
-        self._shared = seam.name == ALL_REDUCE
+        self._layer = target.layer
+        self._shared = target.name == ALL_REDUCE
         self._timed = False
-        layer_kind = graphs.layer_kinds.get(seam.layer, 0)
-        self._opening = Edge(OPEN, seam.name, alias, True, layer_kind)
-        self._closing = Edge(CLOSE, seam.name, alias, True, layer_kind)
-        self._untimed = Edge(UNTIMED, seam.name, None, True, layer_kind)
+        layer_kind = graphs.layer_kinds.get(target.layer, 0)
+        self._opening = Edge(OPEN, target.name, alias, True, layer_kind)
+        self._closing = Edge(CLOSE, target.name, alias, True, layer_kind)
+        self._untimed = Edge(UNTIMED, target.name, None, True, layer_kind)
 
     def __enter__(self) -> None:
         graphs = self._graphs

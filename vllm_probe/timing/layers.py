@@ -1,11 +1,11 @@
-"""Wrappers on a model's seams that go in for one forward and come out again."""
+"""Wrappers on a model's methods, which go in for one forward and come out again."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from vllm_probe.timing import dynamo
 from vllm_probe.timing.marks import Marks, Plan
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 from vllm_probe.timing.tape import Timer
 
 
@@ -22,7 +22,7 @@ def timed(call: Callable[..., Any], region: Timer) -> Callable[..., Any]:
 
 
 class LayerWrappers:
-    """Shadows each seam's method in its owner's __dict__: hooks would not fire on modules whose
+    """Shadows each target's method in its owner's __dict__: hooks would not fire on modules whose
     `forward` vLLM calls directly, and setattr on a module is ten times slower.
 
     With a `plan`, it also puts marks in the model's compiled code, and `ends` is for those.
@@ -30,26 +30,28 @@ class LayerWrappers:
 
     def __init__(
         self,
-        seams: Iterable[Seam],
-        region: Callable[[Seam], Timer],
+        targets: Iterable[Target],
+        region: Callable[[Target], Timer],
         plan: Plan | None = None,
         ends: Collection[str] = (),
     ) -> None:
         # Tied layers and shared kernels are one object reached twice.
-        unique = {(id(seam.owner), seam.method): seam for seam in seams}
-        self._seams = [(seam.owner, seam.method, region(seam)) for seam in unique.values()]
+        unique = {(id(target.owner), target.method): target for target in targets}
+        self._targets = [
+            (target.owner, target.method, region(target)) for target in unique.values()
+        ]
         self._outside_layers = [
             each
-            for each, seam in zip(self._seams, unique.values(), strict=True)
-            if seam.layer is None
+            for each, target in zip(self._targets, unique.values(), strict=True)
+            if target.layer is None
         ]
-        self._marks = Marks(plan, region, ends) if plan and plan.seams() else None
+        self._marks = Marks(plan, region, ends) if plan and plan.targets() else None
         self._undo: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def install(self, layers_run: bool = True) -> None:
         """While a step samples its layers do not run, and nearly all of the wrappers are theirs."""
         # Looked up afresh, so that whatever else has wrapped the method since is still called.
-        for owner, method, region in self._seams if layers_run else self._outside_layers:
+        for owner, method, region in self._targets if layers_run else self._outside_layers:
             attributes = owner.__dict__
             wrapper = timed(getattr(owner, method), region)
             self._undo.append((attributes, method, attributes.get(method), wrapper))

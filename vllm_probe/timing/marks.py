@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 from vllm_probe.formats.names import ALL_REDUCE, EMBED, FINAL_NORM, NORMS
 from vllm_probe.timing.blocks import Block, Part, parts_by_address
 from vllm_probe.timing.generated import Call, GeneratedCode
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 from vllm_probe.timing.tape import SINCE_MODEL_BEGAN, UNTIL_MODEL_ENDS, Edge, Timer, current
 
 _EXPERTS_OPERATOR = re.compile(r"moe_forward")
 _ALL_REDUCE_OPERATOR = re.compile(r"all_?reduce")
 # With sequence parallelism, a reduce-scatter ends a block in place of the all-reduce.
 _REDUCING_OPERATOR = re.compile(r"all_?reduce|reduce_scatter")
-# This one calls the group's method, which has a seam of its own.
-_OPERATOR_WITH_SEAM = "vllm.all_reduce"
+# This one calls the group's method, which is wrapped already.
+_OPERATOR_WITH_TARGET = "vllm.all_reduce"
 _NO_REGION: Timer = nullcontext()
 
 Fault = Callable[[Exception], None]
@@ -47,15 +47,15 @@ class Plan:
     obstacle: str | None
     fault: Fault
 
-    def seams(self) -> list[Seam]:
+    def targets(self) -> list[Target]:
         """The regions that marks give. Only their names, layers and variants matter."""
-        blocks = [block.seam for block in self.blocks]
+        blocks = [block.target for block in self.blocks]
         norms = [_norms_after(block) for block in self.blocks if self.times_norms]
-        return [*blocks, *norms, *[Seam(None, "", ALL_REDUCE)] * self.has_all_reduce]
+        return [*blocks, *norms, *[Target(None, "", ALL_REDUCE)] * self.has_all_reduce]
 
 
-def _norms_after(block: Block) -> Seam:
-    return Seam(None, "", NORMS, block.seam.layer)
+def _norms_after(block: Block) -> Target:
+    return Target(None, "", NORMS, block.target.layer)
 
 
 class _Watcher:
@@ -68,7 +68,7 @@ class _Watcher:
         self._tensor = torch.Tensor
         self._blocks = blocks
         self._fault = fault
-        self._experts = {b.seam.layer: b.experts_operator for b in blocks if b.experts_operator}
+        self._experts = {b.target.layer: b.experts_operator for b in blocks if b.experts_operator}
         self._by_address: dict[int, Part] = {}
         # Microbatches run the model on other threads, whose calls would interleave.
         self._thread: int | None = None
@@ -119,7 +119,7 @@ class _Watcher:
 
     def _next_experts(self) -> Part | None:
         """Those of the present layer, or else of the next. A drafter's come after the last."""
-        layer = self._part.block.seam.layer if self._part else None
+        layer = self._part.block.target.layer if self._part else None
         if layer is None:
             return None
         own = self._experts.get(layer)
@@ -145,9 +145,9 @@ class Survey(_Watcher):
         """`layers_hold_more` says that some projections are in no block, and so between two."""
         order = [block for block, _ in groupby(part.block for part in self.parts)]
         seen = set(self.parts)
-        unseen = {block.seam.name for block in self._blocks if not block.was_seen(seen)}
-        tangled = {block.seam.name for block in order if order.count(block) > 1}
-        blocks = [block for block in order if block.seam.name not in unseen | tangled]
+        unseen = {block.target.name for block in self._blocks if not block.was_seen(seen)}
+        tangled = {block.target.name for block in order if order.count(block) > 1}
+        blocks = [block for block in order if block.target.name not in unseen | tangled]
         last_parts = {part.block: part for part in self.parts if part.block in blocks}
         if self._broken:
             obstacle = "this torch's compiled code is not laid out as the probe expects"
@@ -201,17 +201,19 @@ class _Marked(NamedTuple):
 
 
 class Marks(_Watcher):
-    """Times a plan's regions, each with the timer that `region` gives for its seam.
+    """Times a plan's regions, each with the timer that `region` gives for its target.
 
     `ends` holds EMBED and FINAL_NORM, if they are wanted. They go straight onto the tape.
     """
 
-    def __init__(self, plan: Plan, region: Callable[[Seam], Timer], ends: Collection[str]) -> None:
+    def __init__(
+        self, plan: Plan, region: Callable[[Target], Timer], ends: Collection[str]
+    ) -> None:
         super().__init__(plan.blocks, plan.fault, plan.modules)
         self._marked: dict[Part, _Marked] = {}
         for block in plan.blocks:
             first, last = block is plan.blocks[0], block is plan.blocks[-1]
-            timer = region(block.seam)
+            timer = region(block.target)
             after = region(_norms_after(block)) if plan.times_norms and not last else _NO_REGION
             for part in filter(None, (*block.parts, block.experts_operator)):
                 self._marked[part] = _Marked(
@@ -222,7 +224,7 @@ class Marks(_Watcher):
                     after,
                     Edge(UNTIL_MODEL_ENDS, FINAL_NORM) if last and FINAL_NORM in ends else None,
                 )
-        self._all_reduce = region(Seam(None, "", ALL_REDUCE))
+        self._all_reduce = region(Target(None, "", ALL_REDUCE))
         self._open_block: Block | None = None
         self._open_timer = _NO_REGION
 
@@ -246,7 +248,7 @@ class Marks(_Watcher):
         return result
 
     def _run_reduce(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
-        is_ours = name != _OPERATOR_WITH_SEAM and _ALL_REDUCE_OPERATOR.search(name)
+        is_ours = name != _OPERATOR_WITH_TARGET and _ALL_REDUCE_OPERATOR.search(name)
         with self._all_reduce if is_ours else _NO_REGION:
             result = call(*args, **kwargs)
         if self._open_block and self._part and (marked := self._marked[self._part]).is_last:

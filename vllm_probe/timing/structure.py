@@ -26,8 +26,8 @@ _VARIANT_ATTRIBUTES = ("sliding_window", "window_size", "attention_chunk_size", 
 
 
 @dataclass(frozen=True)
-class Seam:
-    """A method whose calls are one region."""
+class Target:
+    """A method to time, whose calls are one region."""
 
     owner: Any
     method: str
@@ -89,44 +89,44 @@ def is_compiled(module: Any) -> bool:
     return by_vllm or by_torch or is_instance_of(module, "OptimizedModule")
 
 
-def find_seams(module: Any, compiled: bool = False) -> Iterator[Seam]:
+def find_targets(module: Any, compiled: bool = False) -> Iterator[Target]:
     compiled = compiled or is_compiled(module)
     children = list(module.children())
     stacks = [c for c in children if is_instance_of(c, "ModuleList") and any(map(_is_layer, c))]
     if not stacks:
         for child in children:
-            yield from find_seams(child, compiled)
+            yield from find_targets(child, compiled)
         return
     for stack in stacks:
         for index, layer in enumerate(stack):
-            yield from _layer_seams(layer, index, compiled or is_compiled(layer))
+            yield from _layer_targets(layer, index, compiled or is_compiled(layer))
     for child in children:
         if _is_embedding(child):
-            yield Seam(child, "forward", EMBED, None, compiled)
+            yield Target(child, "forward", EMBED, None, compiled)
     norms = [c for c in children[children.index(stacks[-1]) :] if _is_norm(c)]
     if norms:
-        yield Seam(norms[-1], "forward", FINAL_NORM, None, compiled)
+        yield Target(norms[-1], "forward", FINAL_NORM, None, compiled)
 
 
-def _layer_seams(layer: Any, index: int, compiled: bool) -> Iterator[Seam]:
+def _layer_targets(layer: Any, index: int, compiled: bool) -> Iterator[Target]:
     norms = [(name, child) for name, child in layer.named_children() if _is_norm(child)]
     for position, (attribute, norm) in enumerate(norms):
         if name := _norm_name(attribute, position, len(norms)):
-            yield Seam(norm, "forward", name, index, compiled)
+            yield Target(norm, "forward", name, index, compiled)
     for child in layer.children():
         if name := _block_name(child):
-            yield Seam(child, "forward", name, index, compiled, _variant(child))
+            yield Target(child, "forward", name, index, compiled, _variant(child))
     for module in layer.modules():
         if _is_kernel_layer(module):
             # Without use_direct_call the kernel is behind a custom op, which Dynamo leaves shut.
             traced = compiled and getattr(module, "use_direct_call", True)
             if hasattr(module, "forward_impl"):
-                yield Seam(module, "forward_impl", ATTENTION_KERNEL, index, traced)
+                yield Target(module, "forward_impl", ATTENTION_KERNEL, index, traced)
             else:
-                yield Seam(module.impl, "forward", ATTENTION_KERNEL, index, traced)
+                yield Target(module.impl, "forward", ATTENTION_KERNEL, index, traced)
         elif _is_attention(module):
             methods = [name for name in _KERNEL_METHODS if hasattr(module, name)]
-            yield from (Seam(module, m, ATTENTION_KERNEL, index, compiled) for m in methods[:1])
+            yield from (Target(module, m, ATTENTION_KERNEL, index, compiled) for m in methods[:1])
 
 
 def _variant(block: Any) -> str:
@@ -139,9 +139,9 @@ def _variant(block: Any) -> str:
     )
 
 
-def has_projections_outside_blocks(model: Any, seams: list[Seam]) -> bool:
+def has_projections_outside_blocks(model: Any, targets: list[Target]) -> bool:
     """Whether a layer does more between its blocks than norms. LoRA adds to a block's last call."""
-    blocks = {seam.owner for seam in seams if seam.name in BLOCKS}
+    blocks = {target.owner for target in targets if target.name in BLOCKS}
     inside = {module for block in blocks for module in block.modules()}
     layers = [module for module in model.modules() if blocks.intersection(module.children())]
     return any(

@@ -17,7 +17,7 @@ from vllm_probe.crash.causes import CAUSES
 from vllm_probe.formats.names import MOE
 from vllm_probe.formats.releases import FLAGS, names_in, release_of
 from vllm_probe.settings import Settings
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 
 
 @pytest.mark.parametrize(
@@ -83,10 +83,10 @@ class FusedMoE(torch.nn.Module):
 def test_the_experts_are_timed_only_where_an_operator_hides_them_from_dynamo(entry, method):
     experts = FusedMoE()
     experts.runner = type("Runner", (), {entry: torch.ops.aten.add, method: print})()
-    block = Seam(torch.nn.Sequential(experts), "forward", MOE, 3, compiled=True)
-    assert list(regions._experts_seams([block])) == [Seam(experts.runner, method, MOE, 3)]
+    block = Target(torch.nn.Sequential(experts), "forward", MOE, 3, compiled=True)
+    assert list(regions._experts_targets([block])) == [Target(experts.runner, method, MOE, 3)]
     setattr(experts.runner, entry, print)
-    assert list(regions._experts_seams([block])) == []
+    assert list(regions._experts_targets([block])) == []
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.unit.analysis.workload import command
-from vllm_probe.adapters import attendance, table
+from vllm_probe.adapters import table, unrecorded
 from vllm_probe.adapters.patches import Patches
 from vllm_probe.agent.peers import Peers
 
@@ -45,11 +45,11 @@ def test_workers_without_the_probe_are_asked_why_and_open_the_summary(start, cap
     worker.cuda.run()
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     ranks = [SimpleNamespace(rank=rank) for rank in range(3)]
-    setattr(ranks[0], attendance.PROBLEM, "")
+    setattr(ranks[0], unrecorded.PROBLEM, "")
     executor = SimpleNamespace(
         parallel_config=SimpleNamespace(world_size=3), collective_rpc=lambda ask: map(ask, ranks)
     )
-    attendance.check_workers(executor, worker.agent)
+    unrecorded.check_workers(executor, worker.agent)
     (said,) = warnings_of(worker, caplog)
     assert f"for ranks 1, 2 on {platform.node()}, where VLLM_PLUGINS leaves out vllm_probe." in said
     assert command("summary", worker.folder).stdout.startswith("The probe is not recording some")
@@ -58,7 +58,7 @@ def test_workers_without_the_probe_are_asked_why_and_open_the_summary(start, cap
 def test_workers_that_have_all_joined_are_not_called(start, caplog):
     worker = start()
     parallel = SimpleNamespace(world_size=1)
-    attendance.check_workers(
+    unrecorded.check_workers(
         SimpleNamespace(parallel_config=parallel, collective_rpc=pytest.fail), worker.agent
     )
     assert warnings_of(worker, caplog) == []

@@ -25,13 +25,13 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.capture import CaptureRequest
 from vllm_probe.timing import profiler
 from vllm_probe.timing.layers import LayerWrappers
-from vllm_probe.timing.structure import find_seams
+from vllm_probe.timing.structure import find_targets
 
 TOKENS = torch.arange(3)
 
 
 def annotations_of(network):
-    return LayerWrappers(find_seams(network), lambda s: profiler.Annotation(s.name, pytest.fail))
+    return LayerWrappers(find_targets(network), lambda s: profiler.Annotation(s.name, pytest.fail))
 
 
 @pytest.fixture

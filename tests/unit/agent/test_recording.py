@@ -20,7 +20,7 @@ from vllm_probe.agent import exporter
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.timing.layers import LayerWrappers
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 from vllm_probe.timing.tape import make_timer
 
 
@@ -253,7 +253,7 @@ def test_a_discarded_model_is_freed_with_no_callback(start):
         forward = bool
 
     worker, layer = start(free_running=True), Layer()
-    wrappers = LayerWrappers([Seam(layer, "forward", "layer.mlp")], lambda s: make_timer(s.name))
+    wrappers = LayerWrappers([Target(layer, "forward", "layer.mlp")], lambda s: make_timer(s.name))
     worker.recorder.steps.time_layers(wrappers)
     worker.step(lambda: layer.forward())
     assert "layer.mlp" in worker.records()[0]["regions"]

@@ -10,7 +10,7 @@ import pytest
 from tests.rig import Rig
 from tests.simulated_cuda import NODE_MS, SimulatedCuda, _Graph
 from vllm_probe.timing import graphs
-from vllm_probe.timing.structure import Seam
+from vllm_probe.timing.structure import Target
 
 LAYERS = 12
 
@@ -22,16 +22,16 @@ class Model:
         self.cuda = cuda
         self.run_kernel = lambda call: call()
         self.group = SimpleNamespace(forward=partial(cuda.kernel, 0.1))
-        self.seams, self.blocks = [Seam(self.group, "forward", "tp.all_reduce")], []
+        self.targets, self.blocks = [Target(self.group, "forward", "tp.all_reduce")], []
         for layer in range(LAYERS):
             kernel = SimpleNamespace(forward=partial(cuda.kernel, 0.2))
             attention = SimpleNamespace(forward=partial(self.attend, kernel))
             mlp = SimpleNamespace(forward=self.feed_forward)
             self.blocks += [attention, mlp]
-            self.seams += [
-                Seam(kernel, "forward", "full_attn.attention", layer),
-                Seam(attention, "forward", "layer.full_attn", layer),
-                Seam(mlp, "forward", "layer.mlp", layer),
+            self.targets += [
+                Target(kernel, "forward", "full_attn.attention", layer),
+                Target(attention, "forward", "layer.full_attn", layer),
+                Target(mlp, "forward", "layer.mlp", layer),
             ]
 
     def attend(self, kernel):
@@ -52,7 +52,7 @@ class Model:
 def bench():
     cuda = SimulatedCuda()
     model = Model(cuda)
-    with Rig(cuda, model.seams) as rig:
+    with Rig(cuda, model.targets) as rig:
         wrappers = rig.time_graphs(partial(cuda.kernel, 0.01))
 
         def capture():
@@ -202,10 +202,10 @@ def test_a_device_that_drops_external_is_found_out():
 
 def test_every_kind_of_layer_is_among_those_timed():
     names = ["layer.full_attn" if layer % 4 == 3 else "layer.gdn" for layer in range(48)]
-    seams = [
-        Seam(None, "", n, layer) for layer, name in enumerate(names) for n in (name, "layer.moe")
+    targets = [
+        Target(None, "", n, layer) for layer, name in enumerate(names) for n in (name, "layer.moe")
     ]
-    chosen = graphs.choose_layers(seams)
+    chosen = graphs.choose_layers(targets)
     assert {names[layer] for layer in chosen} == {"layer.full_attn", "layer.gdn"}
     assert 4 * len(chosen) <= graphs.NODE_BUDGET
     assert not chosen & {0, 47}

@@ -1,4 +1,4 @@
-"""Finding and wrapping seams, on a model in plain torch. Real vLLM models are in tests/serving."""
+"""Finding the methods to time in a model, and wrapping them for one forward."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ import torch
 from tests.rig import Rig
 from tests.simulated_cuda import SimulatedCuda
 from tests.transformer import Transformer
-from vllm_probe.timing.structure import Seam, find_seams
+from vllm_probe.timing.structure import Target, find_targets
 
 TOKENS = torch.arange(3)
 
@@ -25,7 +25,7 @@ def counts(rig):
 
 def test_wrappers_change_no_output_and_are_gone_after_the_forward(model):
     attributes = [set(vars(module)) for module in model.modules()]
-    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+    with Rig(SimulatedCuda(), find_targets(model)) as rig:
         assert torch.equal(rig.step(model, TOKENS), model(TOKENS))
         found = counts(rig)
     assert [set(vars(module)) for module in model.modules()] == attributes
@@ -42,7 +42,7 @@ def test_wrappers_change_no_output_and_are_gone_after_the_forward(model):
 def test_inside_a_compiled_module_only_the_opaque_kernel_is_usable(model):
     model.do_not_compile = False
     model.layers[0].self_attn.attn.use_direct_call = True
-    usable = Counter(seam.name for seam in find_seams(model) if not seam.compiled)
+    usable = Counter(target.name for target in find_targets(model) if not target.compiled)
     assert usable == {"full_attn.attention": 2}
 
 
@@ -53,26 +53,26 @@ def test_a_newer_attention_class_that_holds_its_own_projections(model, kernel):
     for layer in model.layers:
         layer.self_attn = newer()
         layer.self_attn.cache = type("InklingAttentionPassCache", (base,), {})()
-    found = Counter((seam.name, seam.method) for seam in find_seams(model))
+    found = Counter((target.name, target.method) for target in find_targets(model))
     assert found["layer.full_attn", "forward"] == found["full_attn.attention", kernel] == 3
     assert found["layer.mlp", "forward"] == 3
 
 
 def test_what_is_not_recognised_gets_no_region(model):
     model.layers[1].mlp = torch.nn.Tanh()
-    assert Counter(seam.name for seam in find_seams(model))["layer.mlp"] == 2
-    assert list(find_seams(torch.nn.Sequential(torch.nn.Linear(2, 2)))) == []
+    assert Counter(target.name for target in find_targets(model))["layer.mlp"] == 2
+    assert list(find_targets(torch.nn.Sequential(torch.nn.Linear(2, 2)))) == []
 
 
 def test_another_partys_wrapper_is_called_and_kept(model):
-    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+    with Rig(SimulatedCuda(), find_targets(model)) as rig:
         theirs = model.layers[0].mlp.forward = torch.zeros_like
         assert torch.equal(rig.step(model, TOKENS), model(TOKENS))
     assert model.layers[0].mlp.forward is theirs
 
 
-def test_a_seam_that_cannot_be_wrapped_turns_the_layers_off(model):
-    with Rig(SimulatedCuda(), [*find_seams(model), Seam(model, "gone", "layer.gone")]) as rig:
+def test_a_target_that_cannot_be_wrapped_turns_the_layers_off(model):
+    with Rig(SimulatedCuda(), [*find_targets(model), Target(model, "gone", "layer.gone")]) as rig:
         for _ in range(2):
             rig.step(model, TOKENS)
         assert set(counts(rig)) == {"step.execute", "model.forward"}
@@ -81,6 +81,6 @@ def test_a_seam_that_cannot_be_wrapped_turns_the_layers_off(model):
 
 def test_dynamo_traces_through_a_wrapper_without_timing_it(model):
     compiled = torch.compile(model, backend="eager", fullgraph=True)
-    with Rig(SimulatedCuda(), find_seams(model)) as rig:
+    with Rig(SimulatedCuda(), find_targets(model)) as rig:
         assert torch.equal(rig.step(compiled, TOKENS), model(TOKENS))
         assert set(counts(rig)) == {"step.execute", "model.forward"}

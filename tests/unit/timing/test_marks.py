@@ -64,7 +64,7 @@ def timed_multiply(multiply, *args, **kwargs):
 
 
 def surveyed(model, run, faults):
-    with patch.object(adapter, "_outer_seams", return_value=()):
+    with patch.object(adapter, "_outer_targets", return_value=()):
         regions = adapter.ModelRegions(None, model, faults.append)
     with regions.surveying():
         run()
@@ -78,7 +78,10 @@ def probed(model, run):
     multiplies = {n: partial(timed_multiply, getattr(extern_kernels, n)) for n in ("mm", "addmm")}
     with Rig(device.cuda) as rig, patch.multiple(extern_kernels, **multiplies):
         rig.regions = surveyed(model, run, rig.faults)
-        rig.seams, rig.names = rig.regions.timeable, {seam.name for seam in rig.regions.timeable}
+        rig.targets, rig.names = (
+            rig.regions.timeable,
+            {target.name for target in rig.regions.timeable},
+        )
         rig.layers = rig.regions.wrappers(rig.names, lambda s: make_timer(s.name), rig.regions.ends)
         rig.steps.time_layers(rig.layers)
         yield rig
@@ -156,8 +159,10 @@ def test_a_forward_that_fails_passes_its_error_on_and_leaves_no_wrapper(rig):
 def test_two_sets_of_marks_at_once_both_work(rig):
     names, entered = generated_globals(), []
 
-    def noting(seam):
-        return type("Noting", (nullcontext,), {"__enter__": lambda _: entered.append(seam.name)})()
+    def noting(target):
+        return type(
+            "Noting", (nullcontext,), {"__enter__": lambda _: entered.append(target.name)}
+        )()
 
     outer = rig.regions.wrappers({"layer.mlp"}, noting)
     outer.install()
@@ -205,7 +210,7 @@ def test_a_torch_that_is_laid_out_otherwise_gives_a_reason_and_no_error(compiled
     call(TOKENS)
     with patch.dict(sys.modules, {"torch._inductor.codecache": ModuleType("codecache")}):
         regions = surveyed(model, bool, faults)
-    assert {seam.name for seam in regions.timeable} == {"full_attn.attention"}
+    assert {target.name for target in regions.timeable} == {"full_attn.attention"}
     assert "not laid out as the probe expects" in regions.obstacle
     assert faults
 
