@@ -180,8 +180,11 @@ class _Fit:
         freedom = sum(each.forwards - 1 for each in means.values())
         squares = sum(each.squares for each in means.values())
         self.variance = squares / freedom if freedom >= 3 else _UNKNOWN_VARIANCE
-        known = [each for each in means.values() if each.forwards >= _MIN_FORWARDS]
-        misses = [each.log_ms - math.log(self.usual_ms(each)) for each in known]
+        expected = self.model().expected
+        # A group's own time could be that of one stall.
+        self.usual_ms = {k: expected(m.work) or math.exp(m.log_ms) for k, m in means.items()}
+        known = [key for key, each in means.items() if each.forwards >= _MIN_FORWARDS]
+        misses = [means[key].log_ms - math.log(self.usual_ms[key]) for key in known]
         self._misfit = max(_LEAST_MISFIT, math.hypot(*misses) / math.sqrt(len(misses) or 1))
 
     @cached_property
@@ -192,18 +195,17 @@ class _Fit:
         explain more than the whole time.
         """
         rows = []
-        for each in self.means.values():
+        for key, each in self.means.items():
             noise = math.sqrt(self._misfit**2 + self.variance / each.forwards)
-            noise_ms = Z99 * noise * self.usual_ms(each)
+            noise_ms = Z99 * noise * self.usual_ms[key]
             rows.append([size / noise_ms for size in (1, *each.work)])
-        typical = max(self.means.values(), key=lambda each: each.forwards)
+        typical = max(self.means, key=lambda key: self.means[key].forwards)
         columns, factor = list(zip(*rows, strict=True)), list[list[float]]()
-        for column, size in zip(columns, (1, *typical.work), strict=True):
+        for column, size in zip(columns, (1, *self.means[typical].work), strict=True):
             row = _solve(factor, [sum(map(mul, column, other)) for other in columns])
             unexplained = max(0, sum(map(mul, column, column)) - sum(map(mul, row, row)))
-            factor.append(
-                [*row, math.hypot(unexplained**0.5, (size or 1) / self.usual_ms(typical))]
-            )
+            least = (size or 1) / self.usual_ms[typical]
+            factor.append([*row, math.hypot(unexplained**0.5, least)])
         return factor
 
     def model(self, region: str = WHOLE_FORWARD) -> CostModel:
@@ -215,29 +217,27 @@ class _Fit:
             )
         return self._models[region]
 
-    def usual_ms(self, group: _Means) -> float:
-        return self.model().expected(group.work) or math.exp(group.log_ms)
-
-    def allowance(self, base: _Means, new: _Means, region: str = WHOLE_FORWARD) -> float:
+    def allowance(self, base: _Means, new: _Means, region: str) -> float:
         expected = self.model(region).expected
         before, after = expected(base.work), expected(new.work)
         return math.log(after / before) if before and after else 0
 
     def match(self, key: int, new: _Means) -> _Match | None:
-        if not ((keys := self._by_band.get(token_band(key))) and self.model().covers(new.work)):
+        keys, model = self._by_band.get(token_band(key)), self.model()
+        if not (keys and model.covers(new.work) and (usual_ms := model.expected(new.work))):
             return None
         if key not in self.means or self.means[key].forwards < _MIN_FORWARDS:
-            key = min(keys, key=lambda other: self._distance(self.means[other], new))
-        base, usual_ms = self.means[key], self.usual_ms(new)
-        allowance = math.log(usual_ms / self.usual_ms(base))
+            key = min(keys, key=lambda other: self._distance(other, usual_ms))
+        base, allowance = self.means[key], math.log(usual_ms / self.usual_ms[key])
         other_size = max(-1, min(1, (new.log_tokens - base.log_tokens) / _OTHER_SIZE))
         more_work = [0, *(each / usual_ms for each in map(sub, new.work, base.work))]
         doubts = [_MODEL_ERROR * allowance, self._misfit * other_size]
         doubts += _solve(self._certainty, more_work)
         return _Match(key, new, allowance, doubts) if _doubt(doubts) <= _MAX_DOUBT else None
 
-    def _distance(self, base: _Means, new: _Means) -> float:
-        return abs(self.allowance(base, new)) + 0.25 / base.forwards
+    def _distance(self, key: int, usual_ms: float) -> float:
+        """A group of few forwards counts as further away, since its time is less sure."""
+        return abs(math.log(usual_ms / self.usual_ms[key])) + 0.25 / self.means[key].forwards
 
 
 def _solve(triangle: list[list[float]], values: list[float]) -> list[float]:
@@ -285,12 +285,11 @@ class Change:
     # Each region's share in the baseline, what the model expects of the other side, and what it is.
     _shares: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0] * 3))
 
-    def add(self, fit: _Fit, base: _Means, matches: list[_Match], regions: bool) -> None:
+    def add(self, fit: _Fit, key: int, matches: list[_Match], regions: bool) -> None:
         """Add the groups that are set against one of the baseline's."""
+        base, usual_ms = fit.means[key], fit.usual_ms[key]
         forwards = sum(match.new.forwards for match in matches)
         pairs = base.forwards * forwards / (base.forwards + forwards)
-        # The group's own time could be that of one stall.
-        usual_ms = fit.usual_ms(base)
         weight = pairs * usual_ms
         squares = fit.variance + base.squares + sum(match.new.squares for match in matches)
         self.base_forwards += base.forwards
@@ -370,7 +369,7 @@ class Baseline:
                 if match := fit.match(key, new):
                     by_base[match.base_key].append(match)
             for key, matches in by_base.items():
-                change.add(fit, fit.means[key], matches, regions)
+                change.add(fit, key, matches, regions)
         return change
 
     def change_by_region(self, other: Groups) -> Change:

@@ -96,8 +96,9 @@ class _Hour:
     saved: SavedLaunch
     totals: Totals
     period: Period
-    # Against the latest hours together. None if too few of its forwards could be judged.
-    ratio: float | None = None
+    # Against the latest hours together, and how many forwards could be judged.
+    ratio: float = 1
+    forwards: int = 0
 
 
 def section(history: History, part: Part) -> Section[TrendData]:
@@ -109,7 +110,8 @@ def section(history: History, part: Part) -> Section[TrendData]:
         return Section(TrendData())
     baseline = Baseline(_pooled(_latest(hours)))
     for hour in hours:
-        hour.ratio = _ratio(baseline, [hour])
+        change = baseline.change(hour.totals.groups)
+        hour.ratio, hour.forwards = change.ratio if change else 1, change.new_forwards
     edges = [0, *change_points(*_series(baseline, hours)), len(hours)]
     stretches = [hours[first:end] for first, end in pairwise(edges)]
     changes = list(filter(None, (_measure(*pair, stretches[-1]) for pair in pairwise(stretches))))
@@ -117,7 +119,7 @@ def section(history: History, part: Part) -> Section[TrendData]:
         _DAY_US if hours[-1].period.last_us - hours[0].period.first_us > _DAY_US else _HOUR_US
     )
     periods = [list(own) for _, own in groupby(hours, lambda h: h.period.first_us // length_us)]
-    ratios = [_ratio(baseline, own) for own in periods]
+    ratios = list(map(_ratio, periods))
     first = next(filter(None, ratios), None)
     trend = Trend(
         length_us // 10**6,
@@ -126,9 +128,9 @@ def section(history: History, part: Part) -> Section[TrendData]:
             for own, ratio in zip(periods, ratios, strict=True)
         ],
         [
-            HourSpeed(iso_time(hour.period.first_us), percent_change(hour.ratio, first))
+            HourSpeed(iso_time(hour.period.first_us), percent_change(ratio, first))
             for hour in hours
-            if first and hour.ratio
+            if first and (ratio := _ratio([hour]))
         ],
         changes,
     )
@@ -174,9 +176,10 @@ def _latest(hours: list[_Hour]) -> list[_Hour]:
     return hours[-max(enough, min(_BASELINE_HOURS, len(hours) // 2)) :]
 
 
-def _ratio(baseline: Baseline, hours: list[_Hour]) -> float | None:
-    change = baseline.change(_pooled(hours))
-    return change.ratio if change.new_forwards >= _MIN_FORWARDS else None
+def _ratio(hours: list[_Hour]) -> float | None:
+    forwards = sum(hour.forwards for hour in hours)
+    log_ratio = sum(hour.forwards * math.log(hour.ratio) for hour in hours)
+    return math.exp(log_ratio / forwards) if forwards >= _MIN_FORWARDS else None
 
 
 def _series(
@@ -184,9 +187,10 @@ def _series(
 ) -> tuple[dict[str, list[float | None]], dict[str, float]]:
     """The logarithm of each hour's time against the usual, and the least change that counts."""
     series: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(hours))
-    series[WHOLE_FORWARD] = [hour.ratio and math.log(hour.ratio) for hour in hours]
     least = {WHOLE_FORWARD: _LEAST_CHANGE}
     for number, hour in enumerate(hours):
+        if ratio := _ratio([hour]):
+            series[WHOLE_FORWARD][number] = math.log(ratio)
         detail = baseline.change_by_region(hour.totals.groups)
         for name, region in detail.regions.items() if detail.new_forwards >= _MIN_FORWARDS else ():
             series[name][number] = math.log(region.ratio)
@@ -197,11 +201,7 @@ def _series(
 
 
 def _pooled(hours: list[_Hour]) -> Groups:
-    return (
-        hours[0].totals.groups
-        if len(hours) == 1
-        else Groups.pooled(hour.totals.groups for hour in hours)
-    )
+    return Groups.pooled(hour.totals.groups for hour in hours)
 
 
 def _day_of(hours: list[_Hour]) -> Totals:
