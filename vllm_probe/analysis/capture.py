@@ -10,8 +10,8 @@ from pathlib import Path
 from vllm_probe.analysis.compare.around_capture import (
     BEFORE_S,
     STRETCH_S,
+    SpeedChange,
     Usual,
-    by_host_time,
     read_forwards,
 )
 from vllm_probe.analysis.history.captures import captures_of
@@ -87,7 +87,7 @@ class Capture:
             "events": max(answer.events or 0 for answer in answers) or None,
         }
 
-    def notes(self, fold: Fold, speed: Row) -> list[str]:
+    def notes(self, fold: Fold, speed: dict[str, SpeedChange | None]) -> list[str]:
         facts = self.facts()
         notes = [
             "Starting the profiler, saving its trace and freeing it paused the server for "
@@ -106,7 +106,7 @@ class Capture:
             )
         return notes + self.missing
 
-    def measure_speed(self) -> Row:
+    def measure_speed(self) -> dict[str, SpeedChange | None]:
         """Watch the server for a few seconds, and compare its forwards with those before.
 
         Gives the change of a `forward` and of its `host` time, each None if too few steps tell.
@@ -114,7 +114,7 @@ class Capture:
         began_us = min(answer.began_unix_us or 0 for _, answer in self.saved)
         since_us = max([began_us - BEFORE_S * 10**6, *(each.last_us for each in self.earlier)])
         before = read_forwards(self._records(), Period(since_us, began_us))
-        usual, on_host = Usual.of(before, began_us), Usual.of(by_host_time(before), began_us)
+        usual, on_host = (Usual.of(each, began_us) for each in before)
         if usual is None:
             return {"forward": None, "host": None}
         # This process does nothing meanwhile, as it may share the server's CPUs.
@@ -122,8 +122,8 @@ class Capture:
         time.sleep(STRETCH_S + _WRITTEN_AFTER_S)
         after = read_forwards(self._records(), Period(start_us, start_us + STRETCH_S * 10**6))
         return {
-            "forward": usual.judge(after),
-            "host": on_host and on_host.judge(by_host_time(after)),
+            "forward": usual.judge(after[0]),
+            "host": on_host.judge(after[1]) if on_host else None,
         }
 
     def _records(self) -> list[Path]:
@@ -137,16 +137,17 @@ class Capture:
         return files
 
 
-def _describe_speed(subject: str, change: Row | None) -> str:
+def _describe_speed(subject: str, change: SpeedChange | None) -> str:
     if change is None:
         return (
             "There were too few similar steps, in the minute before the capture or just after it, "
             "to tell whether it slowed the server."
         )
-    size, low, high = (signed_percent(change[f"{k}_percent"]) for k in ("change", "low", "high"))
-    if change["verdict"] == "within_noise":
+    percents = change.change_percent, change.low_percent, change.high_percent
+    size, low, high = map(signed_percent, percents)
+    if change.verdict == "within_noise":
         return f"After the capture, any change in {subject} is within noise: {low} to {high}."
-    advice = " If that lasts, restart the server." if change["verdict"] == "slower" else ""
+    advice = " If that lasts, restart the server." if change.verdict == "slower" else ""
     return (
         f"In {STRETCH_S} s after the capture, {subject} was {size} against before it "
         f"({low} to {high}).{advice}"

@@ -5,6 +5,7 @@ import time
 from typing import Annotated
 
 import typer
+from msgspec import to_builtins
 
 from vllm_probe.cli import console
 
@@ -50,7 +51,9 @@ def capture(
     folded.notes += taken.notes(folded, speed)
     summary = summarize_fold(folded)
     if as_json:
-        console.print_json(summary.as_json() | {"capture": taken.facts() | {"speed": speed}})
+        console.print_json(
+            summary.as_json() | {"capture": taken.facts() | {"speed": to_builtins(speed)}}
+        )
         return
     show_summary(summary)
     console.say()

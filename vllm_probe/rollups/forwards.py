@@ -59,9 +59,10 @@ def with_facts(record: Record, source: Source, unix_us: int) -> Forward:
 def _batch(row: Forward) -> Hashable:
     """The same for consecutive decode steps, until a request comes or goes or contexts grow."""
     facts = row[0]
-    contexts = (facts.context_len or 0) >> 6, (facts.decode_context or 0) >> 10
-    sizes = facts.requests, facts.decode_tokens, facts.prefill_tokens, facts.padded_tokens
-    return facts.phase, facts.detail, sizes, contexts, facts.prefill_attention
+    if facts.prefill_tokens:
+        return id(row)
+    grown = facts.decode_context >> 10 if facts.decode_context else (facts.context_len or 0) >> 6
+    return facts.phase, facts.detail, facts.decode_tokens, facts.padded_tokens, grown
 
 
 class ForwardRoller(Roller[Forward]):
@@ -123,7 +124,8 @@ class ForwardRoller(Roller[Forward]):
         batches.decode_tokens += len(rows) * decode_tokens
         suspect_ms = TIMES_TYPICAL * self._fastest_ms.get(band, 0)
         for row in rows:
-            totals.gc_us += row[0].gc_us or 0
+            if row[0].gc_us:
+                totals.gc_us += row[0].gc_us
             if ms := forward_ms(row[1].regions):
                 if ms >= suspect_ms or ms > sketch.max_ms:
                     self._suspect(row, ms, cold)

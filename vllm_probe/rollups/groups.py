@@ -43,17 +43,13 @@ def _size(decoding: bool, tokens: int, requests: int) -> tuple[int, float, float
     return key, SCALE * log(tokens), SCALE * log(max(requests, 1))
 
 
-def has_sums(facts: Metadata) -> bool:
-    return facts.decode_context is not None or facts.prefill_attention is not None
-
-
 def count_forwards(groups: dict[int, Group], facts: Metadata, times_ms: Sequence[float]) -> int:
     """Add forwards of one batch to its group, and return that group's key."""
     decode, prefill = facts.decode_tokens or 0, facts.prefill_tokens or 0
     tokens, longest = decode + prefill or 1, (facts.context_len or 0) + CONTEXT_FLOOR
     key, log_tokens, log_requests = _size(facts.phase == "decode", tokens, facts.requests or 0)
     context, attention = facts.decode_context or 0, facts.prefill_attention or 0
-    if summed := has_sums(facts):
+    if summed := facts.decode_context is not None:
         band = _MEAN_BANDS + int(2 * log2((context + attention) / tokens + CONTEXT_FLOOR))
     else:
         band = _LONGEST_BANDS + int(2 * log2(longest))
@@ -76,8 +72,8 @@ def count_forwards(groups: dict[int, Group], facts: Metadata, times_ms: Sequence
 
 def work_of(facts: Metadata) -> Work:
     decode, prefill = facts.decode_tokens or 0, facts.prefill_tokens or 0
-    if has_sums(facts):
-        return Work(decode, facts.decode_context or 0, prefill, facts.prefill_attention or 0)
+    if facts.decode_context is not None:
+        return Work(decode, facts.decode_context, prefill, facts.prefill_attention or 0)
     return guess_work(facts.phase, decode + prefill, facts.requests or 1, facts.context_len or 0)
 
 

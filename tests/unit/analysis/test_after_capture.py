@@ -62,8 +62,8 @@ def speed(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("factor", "verdict"), [(1.15, "slower"), (0.85, "faster")])
 def test_a_change_at_the_capture_is_measured(speed, factor, verdict):
     for change in speed(Replica(slow=slower(None, factor, AT_US))).values():
-        assert change["verdict"] == verdict
-        assert change["low_percent"] < 100 * (factor - 1) < change["high_percent"]
+        assert change.verdict == verdict
+        assert change.low_percent < 100 * (factor - 1) < change.high_percent
 
 
 class SlowLaunches(Replica):
@@ -79,11 +79,11 @@ class SlowLaunches(Replica):
 
 def test_slower_launches_show_in_the_hosts_time_alone(speed):
     measured = speed(SlowLaunches())
-    assert [measured[key]["verdict"] for key in ("forward", "host")] == ["within_noise", "slower"]
+    assert [measured[key].verdict for key in ("forward", "host")] == ["within_noise", "slower"]
     answer = SimpleNamespace(paused_ms=1, ended_by="steps", events=1)
     on_gpu = Fold(traces=[SimpleNamespace(steps=1)], on_gpu=True)
     notes = " ".join(asking.Capture(1, [(None, answer)], [], []).notes(on_gpu, measured))
-    assert f"on the host was {measured['host']['change_percent']:+.1f}%" in notes
+    assert f"on the host was {measured['host'].change_percent:+.1f}%" in notes
     assert "until the server restarts" in notes
 
 
@@ -92,7 +92,7 @@ def test_the_traced_steps_and_other_traffic_are_no_change(speed):
         slow=slower(None, 5, AT_US, AT_US + SECOND_US),
         traffic=lambda at_us: Traffic() if at_us < AT_US else Traffic(34, 2000),
     )
-    assert speed(replica)["forward"]["verdict"] == "within_noise"
+    assert speed(replica)["forward"].verdict == "within_noise"
 
 
 def test_a_server_whose_speed_wanders_is_not_said_to_have_changed(speed):
@@ -102,8 +102,8 @@ def test_a_server_whose_speed_wanders_is_not_said_to_have_changed(speed):
         return math.exp(random.Random(at_us // (3 * SECOND_US)).gauss(0, 0.1))
 
     change = speed(Replica(slow=wander))["forward"]
-    assert change["change_percent"] > 10
-    assert change["verdict"] == "within_noise"
+    assert change.change_percent > 10
+    assert change.verdict == "within_noise"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ only beyond what those differ among themselves.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ import msgspec
 
 from vllm_probe.analysis.history.baseline import Baseline, Groups, Kind, percent_range, t99
 from vllm_probe.analysis.read.blocks import Damage
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.selection import Period
+from vllm_probe.formats.names import EXECUTE, MODEL, SAMPLE, SERVING_PHASES
 from vllm_probe.formats.record import Metadata, Record
-from vllm_probe.rollups.forwards import NOT_SERVING, Forward, forward_ms
+from vllm_probe.rollups.forwards import forward_ms
 from vllm_probe.rollups.groups import count_forwards
 
 STRETCH_S, BEFORE_S = 3, 60
@@ -29,6 +30,19 @@ _MIN_STRETCHES, _MIN_FORWARDS = 5, 10
 # In natural logarithms. No server is known to be steadier than this.
 _LEAST_NOISE = 0.01
 _RECORD = msgspec.json.Decoder(Record)
+
+# A forward, and its time.
+Timed = tuple[Metadata, float]
+
+
+class SpeedChange(msgspec.Struct):
+    # `slower`, `faster` or `within_noise`.
+    verdict: str
+    change_percent: float
+    low_percent: float
+    high_percent: float
+    forwards_before: int
+    forwards_after: int
 
 
 @dataclass(frozen=True)
@@ -39,12 +53,11 @@ class Usual:
     noise: float
 
     @classmethod
-    def of(cls, forwards: list[Forward], until_us: int) -> "Usual | None":
+    def of(cls, forwards: list[Timed], until_us: int) -> "Usual | None":
         """None if too few stretches have forwards that are like the others'."""
-        by_stretch: dict[int, list[Forward]] = {}
-        for forward in forwards:
-            number = (until_us - forward[0].time_unix_us) // _STRETCH_US
-            by_stretch.setdefault(number, []).append(forward)
+        by_stretch = defaultdict(list)
+        for facts, ms in forwards:
+            by_stretch[(until_us - facts.time_unix_us) // _STRETCH_US].append((facts, ms))
         stretches = list(map(_groups, by_stretch.values()))
         pooled, logs = Groups.pooled(stretches), []
         for own in stretches:
@@ -57,48 +70,32 @@ class Usual:
             return None
         return cls(pooled, max(_LEAST_NOISE, t99(len(logs) - 1) * stdev(logs)))
 
-    def judge(self, forwards: list[Forward]) -> Row | None:
+    def judge(self, forwards: list[Timed]) -> SpeedChange | None:
         """The change of one stretch's forwards. None if too few of them are like the usual."""
         change = Baseline(self.groups).change(_groups(forwards))
         if min(change.base_forwards, change.new_forwards) < _MIN_FORWARDS:
             return None
         noise = max(change.margin, self.noise + change.doubt)
         percent, low, high = percent_range(change.ratio, noise)
-        return {
-            "verdict": "slower" if low > 0 else "faster" if high < 0 else "within_noise",
-            "change_percent": percent,
-            "low_percent": low,
-            "high_percent": high,
-            "forwards_before": change.base_forwards,
-            "forwards_after": change.new_forwards,
-        }
+        verdict = "slower" if low > 0 else "faster" if high < 0 else "within_noise"
+        return SpeedChange(verdict, percent, low, high, change.base_forwards, change.new_forwards)
 
 
-def read_forwards(files: list[Path], period: Period) -> list[Forward]:
-    """The automatic records in these files whose forwards began in a period."""
-    forwards = []
+def read_forwards(files: list[Path], period: Period) -> tuple[list[Timed], list[Timed]]:
+    """The forwards that began in a period, with their times and with their times on the host.
+
+    A tracer slows launches, which a GPU can hide.
+    """
+    forwards, on_host = [], []
     for line in _recent_lines(files, period.first_us):
         with suppress(ValueError, msgspec.DecodeError):
             record = _RECORD.decode(line)
-            began_us = record.metadata.get("time_unix_us")
-            if isinstance(began_us, int) and period.first_us <= began_us < period.last_us:
-                forwards.append((msgspec.convert(record.metadata, Metadata), record))
-    return forwards
-
-
-def by_host_time(forwards: list[Forward]) -> list[Forward]:
-    """The same forwards, as the host spent them. A tracer slows launches, which a GPU can hide."""
-    replace = msgspec.structs.replace
-    return [
-        (
-            facts,
-            replace(
-                record,
-                regions={n: replace(r, total_ms=r.host_ms or 0) for n, r in record.regions.items()},
-            ),
-        )
-        for facts, record in forwards
-    ]
+            facts, regions = msgspec.convert(record.metadata, Metadata), record.regions
+            if period.first_us <= facts.time_unix_us < period.last_us:
+                outermost = regions.keys() & {EXECUTE, SAMPLE} or regions.keys() & {MODEL}
+                forwards.append((facts, forward_ms(regions) or 0))
+                on_host.append((facts, sum(regions[name].host_ms or 0 for name in outermost)))
+    return forwards, on_host
 
 
 def _recent_lines(files: list[Path], since_us: int) -> Iterator[bytes]:
@@ -111,11 +108,10 @@ def _recent_lines(files: list[Path], since_us: int) -> Iterator[bytes]:
             yield from block.splitlines()
 
 
-def _groups(forwards: list[Forward]) -> Groups:
+def _groups(forwards: list[Timed]) -> Groups:
     groups = Groups()
-    for facts, record in forwards:
-        has_batch = facts.decode_tokens or facts.prefill_tokens
-        if has_batch and facts.phase not in NOT_SERVING and (ms := forward_ms(record.regions)):
+    for facts, ms in forwards:
+        if ms and facts.phase in SERVING_PHASES:
             kind = Kind(facts.phase, facts.detail, facts.pp_rank)
             count_forwards(groups.setdefault(kind, {}), facts, [ms])
     return groups

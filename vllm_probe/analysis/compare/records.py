@@ -63,7 +63,7 @@ def find_steps(database: Database) -> list[str]:
             "An input has no token counts, so forwards are matched by phase alone, and a change "
             "of traffic can look like a regression."
         )
-    if sides_with("coalesce(decode_context, prefill_attention) IS NOT NULL") < len(SIDES):
+    if sides_with("decode_context IS NOT NULL") < len(SIDES):
         known -= {"decode_context", "prefill_attention"}
     if sides_with("forward_ms IS NOT NULL") < len(SIDES):
         time = "NULL::DOUBLE"

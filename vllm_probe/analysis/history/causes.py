@@ -13,13 +13,13 @@ from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.late_rank import is_late
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.causes.host_contention import more_cpu
+from vllm_probe.formats.names import ALL_REDUCE
 from vllm_probe.formats.rollup import Phase
 from vllm_probe.wording import date_and_time, milliseconds, setting_value
 
 # A cause must account for this much of the added time.
 _EXPLAINED_SHARE = 0.5
 _MIN_DETAIL_FORWARDS = 10
-_ALL_REDUCE = "tp.all_reduce"
 _MAX_DIFFERENCES = 6
 _CAPTURE = "Run `vllm-probe capture` on it and on a good server, and `compare` the two traces."
 
@@ -99,7 +99,7 @@ def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
     }
     region = max(added_ms, key=lambda name: (added_ms[name], name))
     text = f"Its other ranks wait for rank {rank} for {share:.0%} of a forward."
-    if added_ms[region] < _EXPLAINED_SHARE * -added_ms[_ALL_REDUCE]:
+    if added_ms[region] < _EXPLAINED_SHARE * -added_ms[ALL_REDUCE]:
         return Cause("rank", text, ranks.ADVICE)
     return Cause("rank", f"{text} It is slow in {region_name(region)}.", ranks.ADVICE, region)
 
@@ -109,11 +109,11 @@ def latest_rank(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
     groups: dict[object, list[tuple[float, int, Phase]]] = defaultdict(list)
     for source, forwards in totals.forwards.items():
         for name, phase in forwards.phases.items():
-            waits = phase.regions.get(_ALL_REDUCE)
+            waits = phase.regions.get(ALL_REDUCE)
             # A scaled-up all-reduce leaves out the first collective, where the wait lands.
             if waits and not waits.scaled and waits.self_times.count >= _MIN_DETAIL_FORWARDS:
                 group = groups[source.run, source.dp_rank, source.pp_rank, name]
-                group.append((_median_ms(phase, _ALL_REDUCE), source.tp_rank, phase))
+                group.append((_median_ms(phase, ALL_REDUCE), source.tp_rank, phase))
     found = []
     for group in groups.values():
         (least_ms, rank, own), *peers = sorted(group, key=lambda entry: entry[:2])
