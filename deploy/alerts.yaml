@@ -62,7 +62,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Requests wait in the API server, and not in the engine."
           description: >-
-            Refuse huge prompts at the gateway, or raise --api-server-count.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
 
       - alert: VllmEnginePauses
         expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05

@@ -73,7 +73,7 @@ class EngineExporter:
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
         self._next_batch_s: float | None = None
         # Rows that were dropped are from after this moment.
-        self._exported_us = 0
+        self._exported_us = self._last_end_us = 0
         # None once the first step has been checked.
         self._blind_spots = blind_spots
 
@@ -138,10 +138,8 @@ class EngineExporter:
         """Count the steps whose causes are known by now. Returns when to come back for the rest."""
         feature = self._features.ledger
         # While a step is under way, the ledger waits for it.
-        now_us = (
-            math.inf if everything else self._levels[_AWAITED] or time.perf_counter_ns() // 1000
-        )
-        feature.run(partial(self._ledger.settle, now_us))
+        now_us = self._last_end_us if self._levels[_AWAITED] else time.perf_counter_ns() // 1000
+        feature.run(partial(self._ledger.settle, math.inf if everything else now_us))
         if not feature.on:
             # Without it no reader takes the engine for healthy.
             self._outputs.counters.set("request_seconds_total", (), None, self._metrics.ranks)
@@ -157,6 +155,7 @@ class EngineExporter:
         for steps in _take(self._steps):
             self._folder.append(layout.SCHEDULER, encode_lines(steps), _rows(steps))
             ledger.run(partial(self._ledger.add_steps, steps))
+            self._last_end_us = steps[-1].monotonic_us + steps[-1].elapsed_us
             metrics.run(partial(self._metrics.count_steps, steps))
         for ended in _take(self._requests):
             rows = [row for _, row in ended]

@@ -28,7 +28,10 @@ def diagnose(
             finding = describe(cause, totals, flags, when)
             if (cost_us := totals.of(cause.kind).us) > 0:
                 share = cost_us / totals.request_us
-                cost = f"That cost requests {duration(cost_us / 1000)}, {share:.0%} of their time."
+                part = f"{share:.0%}" if share >= 0.01 else "under 1%"
+                cost = (
+                    f"In all, that cost requests {duration(cost_us / 1000)}, {part} of their time."
+                )
                 finding = replace(finding, text=f"{finding.text} {cost}", cost_s=cost_us / 1e6)
             found.append(_in_one_direction(finding, found))
     return found

@@ -1,22 +1,21 @@
 """Requests wait in the API server before the engine gets them, or their tokens do afterwards."""
 
+from vllm_probe.causes import stalls
 from vllm_probe.causes.cause import Advice, Cause, Explanation
 from vllm_probe.causes.flags import Flags
-from vllm_probe.causes.stalls import explain as explain_held_loop
 from vllm_probe.formats.totals import Cost, Totals
 from vllm_probe.wording import counted, duration
 
-_MORE_SERVERS = "to spread that work over more processes"
-_PRICE = "a CPU core and some memory for each"
+# Huge prompts each keep a thread for seconds, so short ones need many more.
+_MIN_THREADS = 8
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
     text, advice, evidence = (_before if reason == "input" else _after)(cost, flags)
-    # A held event loop explains a wait if it is about as long.
-    loop, longest_us = totals.held_loop, cost.longest[0].us if cost.longest else 0
-    if loop.freezes and (not loop.longest or 2 * loop.longest[0].us >= longest_us):
-        held = explain_held_loop(totals, flags)
+    # Advice about a held event loop comes first, as more threads or servers would not free it.
+    if totals.held_loop.freezes or (reason == "output" and stalls.CAUSE.is_finding(totals)):
+        held = stalls.explain(totals, flags)
         return Explanation(f"{text} {held.text}", held.advice, evidence)
     return Explanation(text, advice, evidence)
 
@@ -32,28 +31,30 @@ def _before(cost: Cost, flags: Flags) -> Explanation:
         )
         for wait in cost.longest
     ]
-    first = (
-        "Look for huge prompts, which are tokenised whole before any truncation, and for slow "
-        "media URLs. Refuse those at the gateway."
+    advice = _more_servers(flags)
+    # With images, vLLM's cache of them is not safe for several threads in every release.
+    if (threads := flags.renderer_num_workers) and not flags.is_multimodal_model:
+        change = flags.change("renderer_num_workers", max(_MIN_THREADS, 2 * threads), "more CPU")
+        advice = Advice.to_try("so that short prompts need not wait to be tokenised", change)
+    refuse = (
+        "A huge prompt is tokenised whole even if it is truncated, so refuse those at a gateway."
     )
-    return Explanation(f"{text}.", _more_servers(first, flags), evidence)
+    return Explanation(f"{text}.", advice._replace(text=f"{advice.text} {refuse}"), evidence)
 
 
 def _after(cost: Cost, flags: Flags) -> Explanation:
     text = "Tokens that the engine had ready waited in the API server"
     text += "".join(f", for up to {duration(wait.us / 1000)}" for wait in cost.longest[:1])
     evidence = [(wait.time_unix_us, "the longest wait began.") for wait in cost.longest[:1]]
-    first = "Run `vllm-probe stalls` for what held its event loop, and move that to a thread."
-    return Explanation(f"{text}.", _more_servers(first, flags), evidence)
+    return Explanation(f"{text}.", _more_servers(flags), evidence)
 
 
-def _more_servers(first: str, flags: Flags) -> Advice:
+def _more_servers(flags: Flags) -> Advice:
     if not flags.has("api_server_count"):
-        return Advice(first)
-    change = flags.change("api_server_count", 2 * (flags.api_server_count or 1), _PRICE)
-    return Advice(
-        f"{first} If there is none, try {change}, {_MORE_SERVERS}. The price: {_PRICE}.", [change]
-    )
+        return Advice("Give the API server more CPU.")
+    count, price = 2 * (flags.api_server_count or 1), "a CPU core and some memory for each"
+    change = flags.change("api_server_count", count, price)
+    return Advice.to_try("to spread this work over more processes", change)
 
 
 CAUSE = Cause(
@@ -64,5 +65,5 @@ CAUSE = Cause(
     explain=explain,
     alert="VllmApiServerSlow",
     meaning="Requests waited to be read and tokenised, or their tokens waited to be sent",
-    cure="Refuse huge prompts at the gateway, or raise --api-server-count",
+    cure="Raise --renderer-num-workers or --api-server-count, and refuse huge prompts",
 )

@@ -43,6 +43,7 @@ class Flags(msgspec.Struct, omit_defaults=True):
     # 1 for a model with latent attention (MLA).
     model_kv_heads: _Size | None = None
     lora_max_loras: _Size | None = None
+    renderer_num_workers: _Size | None = None
     api_server_count: _Size | None = None
 
     @classmethod

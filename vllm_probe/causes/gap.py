@@ -27,13 +27,13 @@ _REASONS = {
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
     what, advice = _REASONS.get(reason, _REASONS["no_forward"])
-    pauses = [
-        f"{what} for {duration(wait.us / 1000)}, with {counted(wait.requests, 'request')} waiting."
-        for wait in cost.longest
+    text = f"Tokens stopped: {what}"
+    text += "".join(f" for {duration(wait.us / 1000)}" for wait in cost.longest[:1])
+    text += f". That happened {cost.waits:,} times." if cost.waits > 1 else "."
+    evidence = [
+        (w.time_unix_us, f"{counted(w.requests, 'request')} waited {duration(w.us / 1000)}.")
+        for w in cost.longest
     ]
-    text = f"Tokens stopped: {pauses[0] if pauses else f'{what}.'}"
-    text += f" In all, that happened {cost.waits:,} times." * (cost.waits > 1)
-    evidence = [(wait.time_unix_us, each) for wait, each in zip(cost.longest, pauses, strict=True)]
     return Explanation(text, Advice(advice), evidence)
 
 

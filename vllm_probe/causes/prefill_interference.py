@@ -22,7 +22,7 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
             f"{duration((wait.us + wait.usual_us) / 1000)}"
         )
         text += f", where a step takes {duration(wait.usual_us / 1000)} without it."
-        text += f" In all, {cost.waits:,} steps were held up." * (cost.waits > 1)
+        text += f" {cost.waits:,} steps were held up." * (cost.waits > 1)
     evidence = [
         (
             wait.time_unix_us,

@@ -23,7 +23,7 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     text = f"Forwards took far longer than usual{because}."
     for wait in cost.longest[:1]:
         text = f"A forward took {duration(wait.us / 1000)} longer than usual{because}."
-        text += f" In all, {cost.waits:,} were slow." * (cost.waits > 1)
+        text += f" {cost.waits:,} forwards were slow." * (cost.waits > 1)
     evidence = [
         (w.time_unix_us, f"{counted(w.requests, 'request')} waited {duration(w.us / 1000)} more.")
         for w in cost.longest

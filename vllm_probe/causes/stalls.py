@@ -5,7 +5,7 @@ from vllm_probe.causes.flags import Flags
 from vllm_probe.causes.gap import FIND_WHAT_SUSPENDED
 from vllm_probe.formats.stall import SUSPENDED_SERVER
 from vllm_probe.formats.totals import Totals
-from vllm_probe.wording import counted, duration
+from vllm_probe.wording import duration
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
@@ -13,10 +13,8 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     text = f"The API server's event loop was held for {duration(held.us / 1000)}."
     advice = "Run `vllm-probe stalls` for what held the event loop, and move that to a thread."
     for wait in held.longest[:1]:
-        text = (
-            f"The API server's event loop was held {counted(held.waits, 'time')}, for at most "
-            f"{duration(wait.us / 1000)} (at {wait.where})."
-        )
+        times = f" {held.waits:,} times, for at most" if held.waits > 1 else " for"
+        text = f"The API server's event loop was held{times} {duration(wait.us / 1000)} (at {wait.where})."
         if wait.where == SUSPENDED_SERVER:
             text = f"The API server was suspended for {duration(wait.us / 1000)}."
             advice = FIND_WHAT_SUSPENDED

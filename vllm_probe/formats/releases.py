@@ -59,6 +59,7 @@ FLAGS: dict[str, Releases] = {
     "--max-num-scheduled-tokens": Releases("0.32"),
     "--mm-processor-cache-gb": Releases("0.10.1"),
     "--model-impl": Releases("0.7.2"),
+    "--renderer-num-workers": Releases("0.19.1"),
     "--swap-space": Releases(gone_in="0.18"),
     "--tool-call-parser": Releases("0.6"),
     "VLLM_ATTENTION_BACKEND": Releases(gone_in="0.13"),

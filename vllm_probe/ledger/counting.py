@@ -38,10 +38,13 @@ def _count_step(totals: Totals, step: Step) -> None:
     totals[parts.PREFILL].us += (row.running - held) * step.prefill_us
     if held:
         count_wait(totals, parts.OTHERS_PREFILL, step, step.prefill_us, held)
+    # A queue is its own cause, however the steps meanwhile were slowed. Only a stall is not.
     if row.waiting:
-        waited_us = step.decode_us + step.prefill_us
+        waited_us = row.interval_us - step.stalled_us
         count_wait(totals, parts.queued_for(row.limit), step, waited_us, row.waiting)
-    for part, us in step.lost.items():
+    if step.cpu_wait_us:
+        count_wait(totals, step.cpu_part, step, step.cpu_wait_us, row.running)
+    for part, us in (step.stalls or {}).items():
         count_wait(totals, part, step, us, row.running + row.waiting)
     totals.preemptions += row.preemptions
     for gap_us in row.resumed_gaps_us:

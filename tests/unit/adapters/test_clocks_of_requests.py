@@ -33,4 +33,4 @@ def test_only_late_deliveries_are_saved_whatever_the_engines_clock(tmp_path, oth
         worker.save()
         rows = read_series(worker.folder, layout.DELIVERIES)
         assert [row["late_us"] / 1e6 for row in rows] == pytest.approx([2, 0], abs=0.01)
-        assert worker.metric("delay_seconds_total", "stalls") == pytest.approx(8, abs=0.05)
+        assert worker.metric("delay_seconds_total", "api_server") == pytest.approx(8, abs=0.05)

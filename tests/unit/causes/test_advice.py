@@ -135,6 +135,18 @@ def test_a_small_wait_for_a_cpu_does_not_hide_a_larger_cause():
     assert [each.kind for each in diagnose(totals, Flags())] == ["api_server", "host_contention"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"renderer_num_workers": 1}, {"--renderer-num-workers": 8}),
+        ({"renderer_num_workers": 4, "is_multimodal_model": True}, {"--api-server-count": 2}),
+        ({"vllm_version": "0.11.2", "api_server_count": 2}, {"--api-server-count": 4}),
+    ],
+)
+def test_a_wait_for_the_tokenizer_gets_more_threads_or_servers(flags, expected):
+    assert advised(parts.API_INPUT, {}, flags) == expected
+
+
 def test_a_held_loop_is_one_finding_with_the_waits_that_it_caused():
     totals = totals_of(**{parts.API_OUTPUT: {}})
     totals.held_loop.note(Wait(0, 4e6, where="app.py:1"))

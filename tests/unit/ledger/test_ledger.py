@@ -135,6 +135,11 @@ def test_a_request_that_an_idle_engine_did_not_take_is_unexplained():
     assert costs_s(settled(rows, [arrival])) == pytest.approx({parts.NO_STEP: 6}, rel=0.001)
 
 
+def test_a_wait_for_a_cpu_does_not_take_the_time_of_a_queue():
+    totals = count_steps(Totals(), settle(served(cpu_wait_share=0.6, **planted.FEW_SEQS)))
+    assert diagnose(totals, Flags())[0].kind == "queueing"
+
+
 def test_lost_rows_are_no_wait():
     rows = [*rows_of([5000] * 50), *rows_of([5000] * 50, 9 * SECOND, step=lambda n: 2000 + n)]
     assert costs_s(settled(rows, [Arrival(3 * SECOND, 3 * SECOND, 3 * SECOND, 0, 9)])) == {}

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+import msgspec
+
 from vllm_probe.analysis.history.baseline import Groups
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.history import extent
 from vllm_probe.analysis.read.losses import Lost, kept_seconds
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.summary import gpus
+from vllm_probe.analysis.summary.latency import Latency, Waits
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import (
     ApiDelays,
@@ -156,18 +159,14 @@ class Totals:
         )
         return max(((max(own) - min(own)) / 1e6 for own in offsets_us), default=0)
 
-    def latency(self) -> Row:
-        """As summary/latency.py's `measure_latency`."""
-        steps, data = self.steps, dict[str, object]()
-        gaps = Sketch()
+    def latency(self) -> Latency:
+        steps, gaps = self.steps, Sketch()
         for part in (steps.token_gaps, self.api_delays.added):
             gaps.merge(part)
-        for key, felt, sketch in (
-            ("inter_token", gaps, steps.token_gaps),
-            ("first_token", steps.first_tokens, steps.first_tokens),
-        ):
-            known = quantiles(felt) | {"count": sketch.count, "estimated": False}
-            data[key] = known if sketch.count else None
+        between, first = (
+            msgspec.convert(quantiles(felt) | {"count": own.count}, Waits) if own.count else None
+            for felt, own in ((gaps, steps.token_gaps), (steps.first_tokens, steps.first_tokens))
+        )
         rate, runs = None, {source.run for source in self.by_source(layout.SCHEDULER)}
         # The time between two runs is no part of either.
         if len(runs) == 1 and steps.token_gaps.count:
@@ -175,7 +174,7 @@ class Totals:
             rate = (
                 round(kept.output_tokens / seconds, 6) if seconds and kept.output_tokens else None
             )
-        return data | {"output_tokens_per_second": rate}
+        return Latency(between, first, rate)
 
     @property
     def output_tokens(self) -> int:

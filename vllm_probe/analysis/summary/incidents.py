@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import Struct
+
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.failures import Failure, unknown_after_us
 from vllm_probe.analysis.read.losses import describe_losses
@@ -13,34 +15,36 @@ from vllm_probe.formats import layout
 from vllm_probe.wording import iso_time, time_of_day
 
 
-def section(recording: Recording) -> Section:
-    holds = [stall for stall in recording.stalls if stall.kind == "event_loop"]
-    bundles = sum(len(list(folder.glob(layout.BUNDLES))) for folder in recording.inputs.folders)
-    found, totals = _stuck(recording), None
-    found += map(failure_finding, recording.failures)
-    found += [
-        Finding("lost_data", text, problem=False) for text in describe_losses(recording.losses)
-    ]
-    found += [
-        Finding("not_recording", spot.text, problem=spot.no_records)
-        for spot in find_blind_spots(recording.inputs.folders)
-    ]
-    if holds:
-        longest = max(holds, key=lambda stall: stall.seconds)
-        totals = {
-            "count": len(holds),
-            "total_seconds": round(sum(stall.seconds for stall in holds), 6),
-            "max_seconds": longest.seconds,
-            "where": longest.where,
-        }
-    data = {
-        "event_loop_stalls": totals,
-        "crash_bundles": bundles,
-        "failures": [failure.as_json() for failure in recording.failures],
-        "unknown_after": iso_time(
-            unknown_after_us(recording.inputs.folders, recording.window.period)
-        ),
-    }
+class HeldLoop(Struct):
+    count: int
+    total_seconds: float
+    max_seconds: float
+    where: str
+
+
+class Incidents(Struct):
+    event_loop_stalls: HeldLoop | None
+    crash_bundles: int
+    failures: list[dict[str, object]]
+    # Where the input ends, if it has no mark of a stop.
+    unknown_after: str | None
+
+
+def section(recording: Recording) -> Section[Incidents]:
+    folders, held = recording.inputs.folders, None
+    found = [*_stuck(recording), *map(failure_finding, recording.failures)]
+    found += [Finding("lost_data", text, False) for text in describe_losses(recording.losses)]
+    found += [Finding("not_recording", s.text, s.no_records) for s in find_blind_spots(folders)]
+    if stalls := [stall for stall in recording.stalls if stall.kind == "event_loop"]:
+        longest = max(stalls, key=lambda stall: stall.seconds)
+        total_s = round(sum(stall.seconds for stall in stalls), 6)
+        held = HeldLoop(len(stalls), total_s, longest.seconds, longest.where)
+    data = Incidents(
+        held,
+        sum(len(list(folder.glob(layout.BUNDLES))) for folder in folders),
+        [failure.as_json() for failure in recording.failures],
+        iso_time(unknown_after_us(folders, recording.window.period)),
+    )
     return Section(data, found)
 
 

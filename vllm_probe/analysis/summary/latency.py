@@ -4,7 +4,9 @@ The quantiles are those of `vllm bench serve`: over every gap of every stream, i
 include the time for which tokens waited in the API server.
 """
 
-from vllm_probe.analysis.read.database import Database, Row
+from msgspec import Struct
+
+from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
@@ -18,6 +20,7 @@ WITH placed AS (
     FROM (SELECT ms, sum(n)::BIGINT AS n FROM ({gaps}) WHERE n > 0 AND ms >= 0 GROUP BY ms)
 )
 SELECT {p50} AS p50_ms, {p99} AS p99_ms, max(ms) AS max_ms, max(total) AS count FROM placed
+HAVING count(*) > 0
 """
 _QUANTILE = """min(ms) FILTER (upto > floor({q} * (total - 1))) * (1 - {q} * (max(total) - 1) % 1)
     + min(ms) FILTER (upto > ceil({q} * (total - 1))) * ({q} * (max(total) - 1) % 1)"""
@@ -26,33 +29,57 @@ _QUANTILE = """min(ms) FILTER (upto > floor({q} * (total - 1))) * (1 - {q} * (ma
 _LATE = "JOIN late_steps USING (run, dp_rank, step)"
 
 
-def section(recording: Recording) -> Section:
+class Waits(Struct):
+    p50_ms: float
+    p99_ms: float
+    max_ms: float
+    count: int
+    # From the workers' steps, as the input has no scheduler rows.
+    estimated: bool = False
+
+
+class Latency(Struct):
+    """What the input cannot show is None."""
+
+    inter_token: Waits | None = None
+    first_token: Waits | None = None
+    output_tokens_per_second: float | None = None
+
+    def named(self) -> list[tuple[str, Waits]]:
+        pairs = ((name, getattr(self, key)) for key, name in LATENCY_NAMES.items())
+        return [(name, waits) for name, waits in pairs if waits]
+
+
+class _Steps(Struct):
+    estimated: bool
+    all_read: bool | None
+    tokens: int | None
+    last_us: int | None
+    runs: int
+    seconds: float | None
+
+
+def section(recording: Recording) -> Section[Latency]:
     return describe(measure_latency(recording))
 
 
-def describe(data: Row) -> Section:
-    return Section(data, table=_table(data), lines=_lines(data))
-
-
-def measure_latency(recording: Recording) -> Row:
-    """`inter_token`, `first_token` and `output_tokens_per_second`; each None if not known.
-
-    The first two have `p50_ms`, `p99_ms`, `max_ms`, `count` and `estimated`.
-    """
+def measure_latency(recording: Recording) -> Latency:
     raw_reader(recording)
     database = recording.database
     is_kept = is_kept_sql("end_unix_us", recording.losses)
-    steps = database.row(f"""
+    steps = database.read_one(
+        _Steps,
+        f"""
         SELECT coalesce(bool_or(NOT from_scheduler), false) AS estimated,
             bool_and(streams IS NOT NULL) AS all_read,
             sum(streams + coalesce(resumed, 0)) FILTER ({is_kept}) AS tokens,
             arg_max(end_unix_us, end_us) AS last_us,
             count(DISTINCT run) AS runs, (max(end_us) - min(start_us)) / 1e6 AS seconds
-        FROM step_times""")
-    estimated = steps["estimated"]
+        FROM step_times""",
+    )
     # Some of the workers' steps say nothing of the gaps between all of them.
-    if estimated and (recording.sampled or recording.selection.phase is not None):
-        return dict.fromkeys(("inter_token", "first_token", "output_tokens_per_second"))
+    if steps.estimated and (recording.sampled or recording.selection.phase is not None):
+        return Latency()
     between = _quantiles(
         database,
         f"""SELECT token_gap_ms AS ms, streams - coalesce(late_streams, 0) AS n
@@ -65,49 +92,37 @@ def measure_latency(recording: Recording) -> Row:
         f"""SELECT unnest(first_tokens_us) / 1000 + coalesce(late_ms, 0) AS ms, 1 AS n
         FROM scheduler LEFT {_LATE}""",
     )
-    rate, seconds = None, recording.kept_seconds(steps["last_us"], steps["seconds"])
+    rate, seconds = None, recording.kept_seconds(steps.last_us, steps.seconds)
     # The time between two runs is no part of either.
-    if steps["all_read"] and steps["runs"] == 1 and seconds and steps["tokens"] and between:
-        more = database.row(f"""
+    if steps.all_read and steps.runs == 1 and seconds and steps.tokens and between:
+        more = database.value(f"""
             SELECT sum(len(first_tokens_us) + accepted_drafts) AS n FROM scheduler
             WHERE {is_kept_sql("time_unix_us + elapsed_us", recording.losses)}""")
-        rate = round((steps["tokens"] + (more["n"] or 0)) / seconds, 6)
-    return {
-        "inter_token": between and between | {"estimated": estimated},
-        "first_token": first and first | {"estimated": False},
-        "output_tokens_per_second": rate,
-    }
+        rate = round((steps.tokens + (more or 0)) / seconds, 6)
+    if between:
+        between.estimated = steps.estimated
+    return Latency(between, first, rate)
 
 
-def _quantiles(database: Database, gaps: str) -> Row | None:
+def _quantiles(database: Database, gaps: str) -> Waits | None:
     p50, p99 = _QUANTILE.format(q=0.5), _QUANTILE.format(q=0.99)
-    row = database.row(_QUANTILES.format(gaps=gaps, p50=p50, p99=p99))
-    return row if row["count"] else None
+    return next(iter(database.read(Waits, _QUANTILES.format(gaps=gaps, p50=p50, p99=p99))), None)
 
 
-def _table(data: Row) -> Table:
-    return Table(
-        "Latency as users felt it",
-        ("wait", "p50 ms", "p99 ms", "max ms", "count"),
-        [
-            (
-                name + (" (estimate)" if row["estimated"] else ""),
-                *(milliseconds(row[key]) for key in ("p50_ms", "p99_ms", "max_ms")),
-                whole(row["count"]),
-            )
-            for key, name in LATENCY_NAMES.items()
-            if (row := data[key])
-        ],
-    )
-
-
-def _lines(data: Row) -> list[str]:
-    lines = []
-    if rate := data["output_tokens_per_second"]:
-        lines.append(f"{rate:,.1f} output tokens/s.")
-    if data["inter_token"] and data["inter_token"]["estimated"]:
+def describe(latency: Latency) -> Section[Latency]:
+    rows = [
+        (
+            name + " (estimate)" * waits.estimated,
+            *map(milliseconds, (waits.p50_ms, waits.p99_ms, waits.max_ms)),
+            whole(waits.count),
+        )
+        for name, waits in latency.named()
+    ]
+    table = Table("Latency as users felt it", ("wait", "p50 ms", "p99 ms", "max ms", "count"), rows)
+    lines = [f"{rate:,.1f} output tokens/s."] if (rate := latency.output_tokens_per_second) else []
+    if latency.inter_token and latency.inter_token.estimated:
         lines.append(
             "Estimated from the workers' steps. This input has no scheduler rows, so it cannot "
             "show first tokens or a preempted request's wait."
         )
-    return lines
+    return Section(latency, table=table, lines=lines)

@@ -12,7 +12,7 @@ from vllm_probe.analysis.read.selection import Period, Selection
 from vllm_probe.analysis.why import Answer, Moment
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
-from vllm_probe.wording import LATENCY_NAMES, counted, date_and_time, duration, iso_time
+from vllm_probe.wording import counted, date_and_time, duration, iso_time
 
 _SHOWN = 3
 
@@ -41,10 +41,9 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
 
 def _sentences(totals: Totals, flags: Flags) -> list[str]:
     found = [
-        f"Waits {LATENCY_NAMES[key]}: {duration(row['p50_ms'])} at the median, "
-        f"{duration(row['p99_ms'])} at p99, and {duration(row['max_ms'])} at most."
-        for key, row in totals.latency().items()
-        if key in LATENCY_NAMES and row
+        f"Waits {name}: {duration(waits.p50_ms)} at the median, {duration(waits.p99_ms)} at p99, "
+        f"and {duration(waits.max_ms)} at most."
+        for name, waits in totals.latency().named()
     ]
     if (steps := totals.steps).steps:
         found.append(

@@ -84,7 +84,8 @@ def _divide_stage(
     # How much of the prefill in these steps was the request's own.
     own = min(1, max(0, request.prompt_tokens - request.cached_tokens) / tokens) if tokens else 1
     for share, step in zip(shares, steps, strict=True):
-        decode_us, prefill_us = share * step.decode_us, share * step.prefill_us
+        times_us = step.decode_us, step.prefill_us, step.cpu_wait_us
+        decode_us, prefill_us, cpu_wait_us = (share * us for us in times_us)
         if stage == "decode":
             for part, us in decoding_in(step):
                 spent.add(_sum_of(part, stage), part, step, share * us)
@@ -92,11 +93,12 @@ def _divide_stage(
         if stage == "prefill":
             spent.add(stage, parts.PREFILL, step, decode_us + own * prefill_us)
             spent.add("other_prefills", parts.PREFILL, step, (1 - own) * prefill_us)
+            spent.add("stalls", step.cpu_part, step, cpu_wait_us)
         else:
             # A preempted request runs for a part of this time, to compute its context again.
             limit = "kv_cache" if stage == "preempted" and not step.row.limit else step.row.limit
-            spent.add(stage, parts.queued_for(limit), step, decode_us + prefill_us)
-        for part, us in step.lost.items():
+            spent.add(stage, parts.queued_for(limit), step, decode_us + prefill_us + cpu_wait_us)
+        for part, us in (step.stalls or {}).items():
             spent.add("stalls", part, step, share * us)
 
 
