@@ -1,11 +1,8 @@
 """How figures, ranks, batches and causes are written. What is not known stays None."""
 
 import json
-from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
-from typing import Any
 
-Row = dict[str, Any]
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
@@ -31,16 +28,6 @@ def percent_change(new: float, base: float = 1) -> float:
 def signed_percent(change_percent: float | None) -> str | None:
     # Adding 0 turns -0.0 into 0.0.
     return None if change_percent is None else f"{round(change_percent, 1) + 0:+.1f}%"
-
-
-def rank_name(row: Row, rows: Sequence[Row]) -> str:
-    """Such as `DP1 TP0`, with only the parts that differ among `rows`."""
-    parts = [
-        f"{label}{row[key]}"
-        for label, key in (("", "run"), ("DP", "dp_rank"), ("PP", "pp_rank"))
-        if any(other[key] != row[key] for other in rows)
-    ]
-    return " ".join([*parts, f"TP{row['tp_rank']}"])
 
 
 def duration(ms: float) -> str:

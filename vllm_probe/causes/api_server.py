@@ -13,10 +13,10 @@ _MIN_THREADS = 8
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
     text, advice, evidence = (_before if reason == "input" else _after)(cost, flags)
-    # Advice about a held event loop comes first, as more threads or servers would not free it.
-    if totals.held_loop.freezes or (reason == "output" and stalls.CAUSE.is_finding(totals)):
+    if stalls.CAUSE.is_finding(totals):
         held = stalls.explain(totals, flags)
-        return Explanation(f"{text} {held.text}", held.advice, evidence)
+        # More servers would not free a loop that keeps every token back.
+        text, advice = f"{text} {held.text}", held.advice if reason == "output" else advice
     return Explanation(text, advice, evidence)
 
 

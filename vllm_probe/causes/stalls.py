@@ -14,7 +14,8 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     advice = "Run `vllm-probe stalls` for what held the event loop, and move that to a thread."
     for wait in held.longest[:1]:
         times = f" {held.waits:,} times, for at most" if held.waits > 1 else " for"
-        text = f"The API server's event loop was held{times} {duration(wait.us / 1000)} (at {wait.where})."
+        longest = f"{duration(wait.us / 1000)} (at {wait.where})"
+        text = f"The API server's event loop was held{times} {longest}."
         if wait.where == SUSPENDED_SERVER:
             text = f"The API server was suspended for {duration(wait.us / 1000)}."
             advice = FIND_WHAT_SUSPENDED

@@ -15,7 +15,7 @@ from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.reader import findings_of, flags_of
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.rollup_reader import RollupReader
-from vllm_probe.analysis.summary.latency import measure_latency
+from vllm_probe.analysis.summary.latency import Latency, measure_latency
 from vllm_probe.analysis.summary.scope import Scope, measure_scope
 from vllm_probe.causes import CAUSES
 from vllm_probe.causes.finding import Finding
@@ -27,8 +27,7 @@ _BUSIER_SHARE = 0.1
 @dataclass(frozen=True)
 class Side:
     scope: Scope
-    # As `summary --json` has it.
-    latency: Row
+    latency: Latency
     # None if the input does not have the waits.
     cpu_wait_share: float | None
     findings: Sequence[Finding]

@@ -23,6 +23,7 @@ from vllm_probe.analysis.read.reader import findings_of
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.analysis.summary.latency import Waits
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import counted, iso_time
 
@@ -50,7 +51,7 @@ class Judged:
     period: dict[str, str | None] | None
     forwards: int
     matched_forwards: int
-    inter_token: Row | None
+    inter_token: Waits | None
     lost: list[Row]
     cause: str | None
     causes: list[Cause]
@@ -145,7 +146,7 @@ def _row(standing: Standing, causes: list[Cause], traffic: dict[str, str], group
         period=period and {"start": iso_time(period.first_us), "end": iso_time(period.last_us)},
         forwards=totals.groups.forwards,
         matched_forwards=change.new_forwards,
-        inter_token=totals.latency()["inter_token"],
+        inter_token=totals.latency().inter_token,
         lost=[lost.as_json() for lost in totals.losses],
         cause=causes[0].kind if causes else None,
         causes=causes,

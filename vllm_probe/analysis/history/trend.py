@@ -18,7 +18,6 @@ from vllm_probe.analysis.history.causes import (
 )
 from vllm_probe.analysis.history.change_points import MIN_HOURS, change_points
 from vllm_probe.analysis.history.totals import Totals
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.differences import Difference, differences, facts_of, that_may_matter
 from vllm_probe.analysis.read.history import (
     History,
@@ -29,6 +28,7 @@ from vllm_probe.analysis.read.history import (
     within,
 )
 from vllm_probe.analysis.read.selection import Period
+from vllm_probe.analysis.summary.latency import Waits
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
@@ -73,8 +73,8 @@ class HourSpeed(msgspec.Struct):
 
 class PeriodRow(HourSpeed):
     output_tokens: int | None
-    inter_token: Row | None
-    first_token: Row | None
+    inter_token: Waits | None
+    first_token: Waits | None
     preemptions: int | None
 
 
@@ -289,8 +289,8 @@ def _period(hours: list[_Hour], length_us: int, percent: float | None) -> Period
         iso_time(hours[0].period.first_us // length_us * length_us),
         percent,
         totals.output_tokens if has_steps else None,
-        latency["inter_token"],
-        latency["first_token"],
+        latency.inter_token,
+        latency.first_token,
         totals.steps.preemptions if has_steps else None,
     )
 
@@ -312,8 +312,8 @@ def _table(data: Trend) -> Table:
             (
                 str(row.start)[slice(10) if daily else slice(11, 16)],
                 whole(row.output_tokens),
-                *(milliseconds((row.inter_token or {}).get(q)) for q in ("p50_ms", "p99_ms")),
-                milliseconds((row.first_token or {}).get("p99_ms")),
+                *(milliseconds(getattr(row.inter_token, q, None)) for q in ("p50_ms", "p99_ms")),
+                milliseconds(row.first_token.p99_ms if row.first_token else None),
                 signed_percent(row.like_shaped_percent),
             )
             for row in data.periods[-_MAX_ROWS_SHOWN:]

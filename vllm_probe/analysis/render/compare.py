@@ -9,7 +9,7 @@ from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.scope import describe
 from vllm_probe.formats.record import is_per_layer
-from vllm_probe.wording import LATENCY_NAMES, milliseconds, setting_value
+from vllm_probe.wording import milliseconds, setting_value
 
 _MOST_LISTED = 3
 _PARTS = {
@@ -108,12 +108,13 @@ def _show_failures_and_losses(result: Comparison) -> None:
 
 
 def _show_latency(base: Side, new: Side) -> None:
-    lines = []
-    for key, name in LATENCY_NAMES.items():
-        if (before := base.latency[key]) and (after := new.latency[key]):
-            estimate = " (estimate)" * (before["estimated"] or after["estimated"])
+    lines, earlier = [], dict(base.latency.named())
+    for name, after in new.latency.named():
+        if before := earlier.get(name):
+            estimate = " (estimate)" * (before.estimated or after.estimated)
             lines += [
-                f"  {name}, {q}  {_change(before[f'{q}_ms'], after[f'{q}_ms'])}{estimate}"
+                f"  {name}, {q}  {_change(*(getattr(each, f'{q}_ms') for each in (before, after)))}"
+                + estimate
                 for q in ("p50", "p99", "max")
             ]
     if lines:

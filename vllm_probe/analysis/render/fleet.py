@@ -58,7 +58,7 @@ def _show_group(group: Peers, rows: list[Judged]) -> None:
             (
                 row.name,
                 *_slowdown(row),
-                milliseconds((row.inter_token or {}).get("p50_ms")),
+                milliseconds(row.inter_token.p50_ms if row.inter_token else None),
                 whole(row.forwards),
                 "outlier" if row.outlier else ", ".join(_REMARKS[key] for key in row.traffic),
             )

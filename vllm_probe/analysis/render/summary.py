@@ -8,7 +8,7 @@ from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.causes.finding import Finding
-from vllm_probe.wording import LATENCY_NAMES, duration
+from vllm_probe.wording import duration
 
 # What is shown is chosen for this screen, so that it does not depend on the reader's terminal.
 SCREEN_LINES, SCREEN_COLUMNS = 24, 80
@@ -72,12 +72,10 @@ def show_section(section: Section) -> None:
 
 
 def _latency(summary: Summary) -> list[_Paragraph]:
-    data = summary.latency.as_json()
     waits = [
-        f"{name.capitalize()}: p50 {duration(row['p50_ms'])}, p99 {duration(row['p99_ms'])}, "
-        f"longest {duration(row['max_ms'])}."
-        for key, name in LATENCY_NAMES.items()
-        if (row := data[key])
+        f"{name.capitalize()}: p50 {duration(each.p50_ms)}, p99 {duration(each.p99_ms)}, "
+        f"longest {duration(each.max_ms)}."
+        for name, each in summary.latency.data.named()
     ]
     return list(map(_Paragraph, [*waits, *summary.latency.lines]))
 

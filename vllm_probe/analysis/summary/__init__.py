@@ -33,6 +33,8 @@ from vllm_probe.analysis.summary import (
 )
 from vllm_probe.analysis.summary.batch_sizes import BatchSizes
 from vllm_probe.analysis.summary.estimate import Estimates
+from vllm_probe.analysis.summary.incidents import Incidents
+from vllm_probe.analysis.summary.latency import Latency
 from vllm_probe.analysis.summary.phases import Phases
 from vllm_probe.analysis.summary.regions import Regions
 from vllm_probe.analysis.summary.runs import Runs
@@ -85,7 +87,7 @@ class Summary:
     """The sections, in the order in which they are shown."""
 
     scope: Section[Scope]
-    latency: Section
+    latency: Section[Latency]
     delays: Section
     # history/trend.py makes it.
     trend: Section = field(default_factory=lambda: Section({"trend": None}))
@@ -103,7 +105,7 @@ class Summary:
     gpus: Section
     all_reduce: Section
     slow_steps: Section[SlowSteps]
-    incidents: Section
+    incidents: Section[Incidents]
 
     def sections_except(self, *shown: Section) -> list[Section]:
         """What a view has no place of its own for, so that no view can leave a section out."""
@@ -128,7 +130,7 @@ class Summary:
         if self.problems:
             return False
         scope = self.scope.data
-        partial = scope.sampled or scope.lost or self.incidents.data["unknown_after"]
+        partial = scope.sampled or scope.lost or self.incidents.data.unknown_after
         return True if self.delays.data.delays and not partial else None
 
     @property
@@ -140,7 +142,7 @@ class Summary:
             return (
                 "Data was lost, so this cannot say that all was well. No problem shows in the rest."
             )
-        if (last := self.incidents.data["unknown_after"]) and not self.scope.data.sampled:
+        if (last := self.incidents.data.unknown_after) and not self.scope.data.sampled:
             return (
                 f"No problem shows up to {last}, where this input ends with no mark of a stop. "
                 "If that server has gone, it was killed."
@@ -176,17 +178,16 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
         of_forwards = pool.submit(_forward_sections, beside, layers)
         models = pool.submit(fit_costs, beside.database)
         estimated = pool.submit(estimate.section, beside.database)
-        delayed = delays.section(raw_reader(recording))
-        sections = {
-            "delays": delayed,
+        of_steps: dict[str, Section] = {
+            "delays": delays.section(raw_reader(recording)),
             "latency": latency.section(recording),
             "scheduler": scheduler.section(recording),
             "engine_time": engine_time.section(recording),
             "all_reduce": all_reduce.section(recording),
             "incidents": incidents.section(recording),
-        } | of_forwards.result()
-    several_runs = sections["scope"].data.runs > 1
-    slow = slow_steps.section(recording, models.result(), several_runs)
+        }
+    sections = of_steps | of_forwards.result()
+    slow = slow_steps.section(recording, models.result(), sections["scope"].data.runs > 1)
     return Summary(slow_steps=slow, estimate=estimated.result(), **sections)
 
 

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from vllm_probe.wording import rank_name
-
 
 class Placement(msgspec.Struct):
     run: str | None
@@ -24,6 +22,10 @@ class Placement(msgspec.Struct):
 
 
 def rank_names(ranks: Sequence[Placement], limit: int | None = None) -> list[str]:
-    """The names of the first few, with only the parts that differ among all."""
-    rows = [msgspec.structs.asdict(rank) for rank in ranks]
-    return [rank_name(row, rows) for row in rows[:limit]]
+    """Such as `DP1 TP0`, for the first few. A name has only the parts that differ among all."""
+    labels = {"run": "", "dp_rank": "DP", "pp_rank": "PP"}
+    shown = [key for key in labels if len({getattr(rank, key) for rank in ranks}) > 1]
+    return [
+        " ".join([*(f"{labels[key]}{getattr(rank, key)}" for key in shown), f"TP{rank.tp_rank}"])
+        for rank in ranks[:limit]
+    ]

@@ -113,8 +113,7 @@ def _titled(part: Section) -> str:
 
 
 def _details(recording: Recording, summary: Summary) -> list[str]:
-    data = summary.as_json()
-    plots = timeline.plots(recording, data)
+    plots = timeline.plots(recording, summary)
     by_size = figures.batch_size(recording.database, list(summary.phases.data.phases))
     hint = (
         "<p>Each dot is drawn where it began. Of many in one moment, the longest and the median "
@@ -128,7 +127,9 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
         *(summary.slow_steps, summary.all_reduce),
     )
     return [
-        section("trend", "Trend (UTC)", trend.plot(data["trend"]), _titled(summary.trend)),
+        section(
+            "trend", "Trend (UTC)", trend.plot(summary.trend.data.trend), _titled(summary.trend)
+        ),
         section("timeline", title, plots and hint + plots),
         section("engine", "Where the engine's time went", *map(_titled, others)),
         section(

@@ -1,9 +1,7 @@
-"""Chooses what the timelines draw: a bounded number of real waits and forwards.
+"""Chooses what the timelines draw: a bounded number of real waits and forwards."""
 
-Each dot has a `series`, its length `ms`, and its start as `at_us` (steady) and `unix_us`.
-"""
+from msgspec import Struct
 
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_requests
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
@@ -68,12 +66,39 @@ FROM steps, extent GROUP BY floor((start_us - first) / span * {SLICES}) ORDER BY
 """
 
 
-def token_gaps(recording: Recording) -> list[Row]:
+class Dot(Struct):
+    """A wait or a forward, with its start on the steady clock and on the wall clock."""
+
+    ms: float
+    at_us: int
+    unix_us: int | None
+    series: str = ""
+    # Far longer than the median of its plot.
+    spike: bool | None = False
+    # Its step.
+    forward_step: int | None = None
+    tp_rank: int | None = None
+    cause: str | None = None
+    requests: int | None = None
+    streams: int | None = None
+    decode_tokens: int | None = None
+    held_tokens: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None
+    limit: str | None = None
+    preemptions: int | None = None
+    # Its request.
+    prompt_tokens: int = 0
+    queue_ms: float | None = None
+
+
+def token_gaps(recording: Recording) -> list[Dot]:
     """Waits for a further token, each with the step that ended it. The series is the cause."""
-    return recording.database.rows(_chosen(_TOKEN_GAPS))
+    return recording.database.read(Dot, _chosen(_TOKEN_GAPS))
 
 
-def first_tokens(recording: Recording) -> list[Row]:
+def first_tokens(recording: Recording) -> list[Dot]:
     """Waits for a first token, each with the step that held it longest. The series is the cause."""
     make_requests(recording)
     waits = f"""
@@ -85,27 +110,28 @@ def first_tokens(recording: Recording) -> list[Row]:
         ) USING (run, dp_rank, first_token_step)
         WHERE {recording.window.sql("time_unix_us", "steady_us", "first_token_us")}
             AND first_token_us IS NOT NULL"""
-    return recording.database.rows(_FIRST_TOKENS.format(chosen=_chosen(waits)))
+    return recording.database.read(Dot, _FIRST_TOKENS.format(chosen=_chosen(waits)))
 
 
-def forwards(recording: Recording, phases: list[str], timed: bool) -> list[Row]:
+def forwards(recording: Recording, phases: list[str], timed: bool) -> list[Dot]:
     """The series is the phase. Without times, `at_us` is the forward's number."""
     chosen = _chosen(f"""
-        SELECT run, dp_rank, pp_rank, tp_rank, step AS forward_step, requests, prefill_tokens,
-            decode_tokens, phase AS series, forward_ms AS ms, time_unix_us AS unix_us,
-            {"steady_us" if timed else "coalesce(step, id)"} AS at_us
+        SELECT run, dp_rank, pp_rank, tp_rank, step AS forward_step, requests, decode_tokens,
+            prefill_tokens AS held_tokens, phase AS series, forward_ms AS ms,
+            time_unix_us AS unix_us, {"steady_us" if timed else "coalesce(step, id)"} AS at_us
         FROM timeline WHERE ms IS NOT NULL AND at_us IS NOT NULL AND phase IN $phases""")
-    return recording.database.rows(
+    return recording.database.read(
+        Dot,
         f"""FROM ({chosen}) LEFT JOIN (
-            SELECT run, dp_rank, forward_step, cause, held_tokens FROM step_times
+            SELECT run, dp_rank, forward_step, cause FROM step_times
         ) USING (run, dp_rank, forward_step) ORDER BY at_us, ms""",
         phases=phases,
     )
 
 
-def load(recording: Recording) -> list[Row]:
+def load(recording: Recording) -> list[Dot]:
     """The most requests and KV-cache use that any engine had in each slice."""
-    return recording.database.rows(_LOAD)
+    return recording.database.read(Dot, _LOAD)
 
 
 def _chosen(source: str) -> str:

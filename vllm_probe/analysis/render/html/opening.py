@@ -4,7 +4,7 @@ from vllm_probe.analysis.render.html import markup
 from vllm_probe.analysis.render.html.crash import Crash
 from vllm_probe.analysis.summary import FAILURES, Summary
 from vllm_probe.causes.finding import Finding
-from vllm_probe.wording import LATENCY_NAMES, duration, whole
+from vllm_probe.wording import duration, whole
 
 _FORWARD = "A forward is one pass of the model over a batch. Each engine step runs one on each GPU."
 
@@ -36,16 +36,15 @@ def banner(headline: str, style: str, *more: str) -> str:
 
 def tiles(summary: Summary) -> str:
     """Users' latency. Only an input that cannot show it gets the forwards' times instead."""
-    data, shown = summary.latency.as_json(), []
-    for key, name in LATENCY_NAMES.items():
-        if row := data[key]:
-            name += " (estimate)" * row["estimated"]
-            shown += [(duration(row[f"{q}_ms"]), f"{q} {name}") for q in ("p50", "p99")]
+    latency, shown = summary.latency.data, []
+    for name, waits in latency.named():
+        name += " (estimate)" * waits.estimated
+        shown += [(duration(waits.p50_ms), f"p50 {name}"), (duration(waits.p99_ms), f"p99 {name}")]
     phase = summary.phases.data.phases.get(summary.phases.data.main or "")
     if not shown and phase and phase.p50_ms is not None and phase.p99_ms is not None:
         shown = [(duration(phase.p50_ms), "p50 of a forward")]
         shown += [(duration(phase.p99_ms), "p99 of a forward")]
-    if rate := data["output_tokens_per_second"]:
+    if rate := latency.output_tokens_per_second:
         shown.append((str(whole(rate)), "output tokens/s"))
     cells = "".join(
         f'<div class="tile"><b>{value}</b><span>{label}</span></div>' for value, label in shown
