@@ -357,10 +357,13 @@ class Simulation:
                 "prefill_tokens": prefill,
                 "decode_tokens": decode,
                 "context_len": max(request.computed for request, _ in batch),
+                "decode_context": row.decode_context,
                 "clock": self.clock,
                 "detail": detail,
                 "gc_us": 0,
             }
+            if prefill:
+                metadata["prefill_attention"] = row.prefill_attention
             if self.clock == "cuda":
                 metadata |= {"graph": "piecewise" if prefill else "full", "device_gap_us": gap_us}
             self.records.append(
@@ -424,7 +427,8 @@ class Simulation:
         pid, series = self._pid(0), defaultdict(list)
         for record in self.records:
             if old:
-                del record["metadata"]["engine_step"], record["metadata"]["monotonic_us"]
+                for key in ("engine_step", "monotonic_us", "decode_context", "prefill_attention"):
+                    record["metadata"].pop(key, None)
             series["records", record["metadata"]["pid"]].append(record)
         if not old:
             ended = sorted(self.all_requests, key=lambda request: request.chunks_us[-1])

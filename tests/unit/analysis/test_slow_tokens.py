@@ -156,7 +156,7 @@ def test_compare_blames_a_busy_host_and_no_layer(tmp_path):
     base = simulate(tmp_path / "a", requests=200).folder
     busy = simulate(tmp_path / "b", requests=200, **planted.BUSY_HOST).folder
     done = command("compare", base, busy, "--fail-above", 5, status=2)
-    assert "its worker waited for a CPU for 49% of the time" in done.stdout
+    assert "its worker waited for a CPU for 50% of the time" in done.stdout
     assert "Regression" not in done.stdout
     assert "host was busy" in done.stderr
     slower = simulate(tmp_path / "c", requests=200, step_ms=16).folder

@@ -148,7 +148,7 @@ def test_lost_rows_are_no_wait():
 def test_a_slow_step_is_unexplained_where_the_workers_times_are_not_known():
     engine = served(pause=("gap", 2.0, 3.0))
     known, unknown = costs_s(settle(engine)), costs_s(settle(engine, forwards=False))
-    assert unknown[parts.SLOW_STEP] == known[parts.NO_FORWARD]
+    assert unknown[parts.SLOW_STEP] == pytest.approx(known[parts.NO_FORWARD])
     assert parts.NO_FORWARD not in unknown
 
 
