@@ -11,6 +11,8 @@ import msgspec
 # A wait of this length for a next token is a freeze.
 FREEZE_US = 1_000_000
 _LONGEST_KEPT = 3
+# Only damaged input has more.
+_MAX_FIGURE = 1e9
 
 
 class Wait(msgspec.Struct, array_like=True, gc=False):
@@ -50,7 +52,8 @@ class Cost(msgspec.Struct, omit_defaults=True, gc=False):
 
     def mean(self, name: str) -> float | None:
         """A figure of the engine's state while requests lost this time."""
-        return self.weighted[name] / self.us if self.us and name in self.weighted else None
+        is_known = self.us and name in self.weighted
+        return min(self.weighted[name] / self.us, _MAX_FIGURE) if is_known else None
 
     def merge(self, other: "Cost") -> None:
         self.us += other.us

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_probe.causes import CAUSES
-from vllm_probe.causes.flags import Flags
 
 PREFIX = "vllm_probe_"
 # On every series. The ranks are empty for a process that is not a worker.
@@ -95,7 +94,7 @@ METRICS = {
     "advice_info": Metric(
         "gauge", "The flag to change against a cause, lately.", ("cause", "flag"), len(CAUSES)
     ),
-    "flags_info": Metric("gauge", "The settings that advice depends on.", Flags.__struct_fields__),
+    "flags_info": Metric("gauge", "The settings that advice depends on, as JSON.", ("flags",)),
     "step_seconds_total": Metric("counter", "Time in which the engine had requests."),
     "queued_seconds_total": Metric(
         "counter", "Time that requests waited in the queue, by what kept them out.", ("limit",), 4

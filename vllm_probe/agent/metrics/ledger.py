@@ -51,8 +51,9 @@ class LedgerMetrics:
         lately = Totals()
         for totals in (self._earlier, self._recent):
             lately.merge(totals)
-        values = ("" if value is None else str(value) for value in msgspec.structs.astuple(flags))
-        shown = {("flags_info", tuple(values))} | {
+        shown: set[tuple[str, Labels]] = {
+            ("flags_info", (msgspec.json.encode(flags).decode(),))
+        } | {
             ("advice_info", (finding.kind, change.flag))
             for finding in diagnose(lately, flags)
             for change in finding.changes[:1]

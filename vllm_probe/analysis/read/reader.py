@@ -30,11 +30,14 @@ def findings_of(reader: Reader) -> list[Finding]:
 
 
 def flags_of(inputs: Inputs) -> Flags:
-    """The settings on which all the launches agree."""
-    tables: Sequence[dict[str, object]] = [
-        msgspec.to_builtins(Flags.of_launch(launch, next(iter(engines(Inputs([folder]))), None)))
-        for folder in inputs.folders
-        if (launch := read_launch(folder)) and launch.head_host is None
-    ]
+    """The settings on which all the launches agree, and all their engines."""
+    launches = filter(None, map(read_launch, inputs.folders))
+    of_launches = [msgspec.to_builtins(Flags.of_launch(launch)) for launch in launches]
+    return Flags.of(_agreed(of_launches), _agreed([each.model_dump() for each in engines(inputs)]))
+
+
+def _agreed(tables: Sequence[dict[str, object]]) -> dict[str, object]:
     first, *others = tables or [{}]
-    return Flags.of({k: v for k, v in first.items() if all(o.get(k) == v for o in others)})
+    return {
+        name: value for name, value in first.items() if all(t.get(name) == value for t in others)
+    }

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from vllm_probe.analysis.read.failures import Failure
 from vllm_probe.analysis.read.stuck import Stuck
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
@@ -75,7 +77,7 @@ class Server:
             metrics = parse(snapshot.text)
         except ScrapeError as error:
             return self._unread(str(error))
-        except (ValueError, KeyError):
+        except (ValueError, KeyError, msgspec.DecodeError):
             return self._unread("its reply is not Prometheus's text format")
         if not (metrics.has_probe or metrics.has_vllm or snapshot.failures):
             return self._unread("it has no metrics of vLLM or of the probe")
@@ -94,7 +96,7 @@ class Server:
             if period is None or not snapshot.running:
                 period = Period(shown[rank])
             limits = {k: round(v) for k, v in period.counts.by_label("scheduler_limit").items()}
-            flags = snapshot.flags or Flags.of(limits, metrics.flags)
+            flags = Flags.of(limits, metrics.flags, msgspec.to_builtins(snapshot.flags or Flags()))
             found = findings.judge(period.counts, api_server, flags)
             if snapshot.failures:
                 others = [finding for finding in found if finding.kind != "crash"]

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_probe.formats import layout
@@ -54,7 +55,7 @@ _WANTED = re.compile(
     "\n((?:{})[{{ ].*)".format("|".join(n if ":" in n else _PROBE + n for n in _LABELS))
 )
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
-# vLLM and the probe each give settings as one series' labels. The probe's come last, and win.
+# vLLM and the probe each give settings in one series' labels.
 _SETTINGS = [
     re.compile(rf"\n({name}\{{.*)") for name in ("vllm:cache_config_info", f"{_PROBE}flags_info")
 ]
@@ -116,7 +117,7 @@ class Metrics:
     has_vllm: bool
     # It changes when another process answers. Some servers do not give it.
     process_start: str | None
-    flags: dict[str, str]
+    flags: dict[str, object]
 
 
 def parse(body: bytes) -> Metrics:
@@ -149,7 +150,8 @@ def parse(body: bytes) -> Metrics:
     )
 
 
-def _flags(text: str) -> dict[str, str]:
+def _flags(text: str) -> dict[str, object]:
     lines = "\n".join(match[1] for pattern in _SETTINGS if (match := pattern.search(text)))
     samples = (each for family in text_string_to_metric_families(lines) for each in family.samples)
-    return {name: value for each in samples for name, value in each.labels.items() if value}
+    labels = {name: value for each in samples for name, value in each.labels.items()}
+    return {**labels, **msgspec.json.decode(labels.get("flags", "{}"), type=dict[str, object])}
