@@ -66,6 +66,8 @@ def records(count: int) -> Iterator[tuple[int, str]]:
                 "prefill_tokens": prefill_tokens,
                 "decode_tokens": requests,
                 "context_len": context_len,
+                "decode_context": requests * (context_len + 1) // 2,
+                "prefill_attention": prefill_tokens**2 // 2,
                 "padded_tokens": (requests + prefill_tokens + 7) // 8 * 8,
                 "graph": "piecewise" if prefill_tokens else "full",
                 "clock": "cuda",

@@ -1,6 +1,7 @@
 """The `vllm-probe` command."""
 
 import errno
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -60,6 +61,8 @@ for question, commands in _COMMANDS.items():
 
 
 def main() -> None:
+    # Imports and reading make many objects and few cycles, so frequent collections find nothing.
+    gc.set_threshold(100_000)
     try:
         app()
     except OSError as error:

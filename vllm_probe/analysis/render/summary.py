@@ -1,7 +1,6 @@
 """A summary in the terminal: the verdict, what users felt, the causes, and the tables."""
 
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_probe.analysis.render import terminal
@@ -11,8 +10,7 @@ from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import duration
 
 # What is shown is chosen for this screen, so that it does not depend on the reader's terminal.
-SCREEN_LINES, SCREEN_COLUMNS = 24, 80
-_CAUSES = "Causes, the most costly first (times are UTC)"
+_SCREEN_LINES, _SCREEN_COLUMNS = 24, 80
 # These facts say what the figures leave out, so they are shown whether or not they fit.
 _GAPS_IN_DATA = ("lost_data", "not_recording")
 _STYLES = {True: "bold green", False: "bold red", None: "bold"}
@@ -25,21 +23,24 @@ class _Paragraph(NamedTuple):
 
     @property
     def height(self) -> int:
-        lines = terminal.wrap(self.prefix + self.text, SCREEN_COLUMNS, len(self.prefix))
+        lines = terminal.wrap(self.prefix + self.text, _SCREEN_COLUMNS, len(self.prefix))
         return max(1, len(lines))
+
+
+_CAUSES = _Paragraph("Causes, the most costly first (times are UTC)", "bold")
 
 
 def show_brief(summary: Summary) -> None:
     """One screen. Plain facts fill the room that the causes leave."""
     above = [_Paragraph(summary.verdict, _STYLES[summary.healthy]), *_spaced(_latency(summary))]
     if problems := summary.problems:
-        above += _spaced([_Paragraph(_CAUSES, "bold"), *_in_full(1, problems[0])])
+        above += _spaced([_CAUSES, *_in_full(1, problems[0])])
         above += [_in_brief(number, each) for number, each in enumerate(problems[1:], 2)]
     more = "the other causes' evidence and advice, and " if problems[1:] else ""
     read = [summary.scope.lines[0], *summary.scope.data.notes]
     below = _spaced([*map(_Paragraph, read), _Paragraph(f"Add --details for {more}the tables.")])
     # One line goes to the space above the facts.
-    room, facts = SCREEN_LINES - 1 - sum(each.height for each in above + below), []
+    room, facts = _SCREEN_LINES - 1 - sum(each.height for each in above + below), []
     for finding in summary.facts:
         fact = _Paragraph(finding.text, prefix="* ")
         if fact.height <= room or finding.kind in _GAPS_IN_DATA:
@@ -51,18 +52,12 @@ def show_brief(summary: Summary) -> None:
 def show_details(summary: Summary) -> None:
     terminal.paragraph(summary.verdict, _STYLES[summary.healthy])
     show_section(summary.latency)
-    if summary.problems:
-        show_problems(_CAUSES, summary.problems)
+    causes = [part for each in enumerate(summary.problems, 1) for part in _in_full(*each)]
+    _show(_spaced(causes and [_CAUSES, *causes]))
     _show(_spaced([_Paragraph(finding.text, prefix="* ") for finding in summary.facts]))
     _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data.notes]))))
     for section in summary.sections_except(summary.scope, summary.latency):
         show_section(section)
-
-
-def show_problems(title: str, problems: Sequence[Finding]) -> None:
-    _show(_spaced([_Paragraph(title, "bold")]))
-    for number, finding in enumerate(problems, 1):
-        _show(_in_full(number, finding))
 
 
 def show_section(section: Section) -> None:

@@ -6,9 +6,9 @@ and the page only lay those out, so they cannot disagree.
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from vllm_probe.analysis.read.costs import fit_costs
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary import (
@@ -31,17 +31,7 @@ from vllm_probe.analysis.summary import (
     slow_steps,
     timer_lines,
 )
-from vllm_probe.analysis.summary.batch_sizes import BatchSizes
-from vllm_probe.analysis.summary.estimate import Estimates
-from vllm_probe.analysis.summary.incidents import Incidents
-from vllm_probe.analysis.summary.latency import Latency
-from vllm_probe.analysis.summary.phases import Phases
-from vllm_probe.analysis.summary.regions import Regions
-from vllm_probe.analysis.summary.runs import Runs
-from vllm_probe.analysis.summary.scope import Scope
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.analysis.summary.slow_steps import SlowSteps
-from vllm_probe.analysis.summary.timer_lines import Timers
 from vllm_probe.causes.finding import Finding
 
 # A server that is dead or stuck comes before whatever made it slow.
@@ -86,26 +76,26 @@ def urgency(finding: Finding) -> tuple[bool, int, float, int]:
 class Summary:
     """The sections, in the order in which they are shown."""
 
-    scope: Section[Scope]
-    latency: Section[Latency]
-    delays: Section
+    scope: Section[scope.Scope]
+    latency: Section[latency.Latency]
+    delays: Section[delays.DelaysData]
     # history/trend.py makes it.
     trend: Section = field(default_factory=lambda: Section({"trend": None}))
-    runs: Section[Runs]
-    scheduler: Section
-    engine_time: Section
-    phases: Section[Phases]
-    estimate: Section[Estimates]
-    limits: Section
-    batch_sizes: Section[BatchSizes]
-    regions: Section[Regions]
-    near_limit: Section
-    timer_lines: Section[Timers]
-    ranks: Section
-    gpus: Section
-    all_reduce: Section
-    slow_steps: Section[SlowSteps]
-    incidents: Section[Incidents]
+    runs: Section[runs.Runs]
+    scheduler: Section[scheduler.SchedulerData]
+    engine_time: Section[engine_time.EngineTimeData]
+    phases: Section[phases.Phases]
+    estimate: Section[estimate.Estimates]
+    limits: Section[limits.Limits]
+    batch_sizes: Section[batch_sizes.BatchSizes]
+    regions: Section[regions.Regions]
+    near_limit: Section[near_limit.NearLimit]
+    timer_lines: Section[timer_lines.Timers]
+    ranks: Section[ranks.Ranks]
+    gpus: Section[gpus.GpuHealth]
+    all_reduce: Section[all_reduce.Grades]
+    slow_steps: Section[slow_steps.SlowSteps]
+    incidents: Section[incidents.Incidents]
 
     def sections_except(self, *shown: Section) -> list[Section]:
         """What a view has no place of its own for, so that no view can leave a section out."""
@@ -147,7 +137,7 @@ class Summary:
                 f"No problem shows up to {last}, where this input ends with no mark of a stop. "
                 "If that server has gone, it was killed."
             )
-        if not self.healthy:
+        if not (self.healthy and self.delays.data.delays):
             lacks = "has only some" if self.scope.data.sampled else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
         costs = self.delays.data.delays.cost_s
@@ -162,54 +152,40 @@ class Summary:
         own = [each for each in self.incidents.findings if each.kind != "restarted"]
         return replace(self, incidents=replace(self.incidents, findings=own)).verdict
 
-    def as_json(self) -> Row:
+    def as_json(self) -> dict[str, Any]:
         found = [asdict(finding) for finding in self.findings]
         data = {key: value for each in vars(self).values() for key, value in each.as_json().items()}
         return {"verdict": self.verdict, "healthy": self.healthy, "findings": found} | data
 
 
 def summarize(recording: Recording, layers: int | None = None) -> Summary:
-    """Make the sections on two threads, as DuckDB runs most of their queries on one core.
-
-    Neither thread may read a table that the other makes.
-    """
-    beside = replace(recording, database=recording.database.another_connection())
+    """The ledger runs on one core, so the sections about forwards are made meanwhile."""
+    forwards = replace(recording, database=recording.database.another_connection())
+    database = forwards.database
     with ThreadPoolExecutor(1) as pool:
-        of_forwards = pool.submit(_forward_sections, beside, layers)
-        models = pool.submit(fit_costs, beside.database)
-        estimated = pool.submit(estimate.section, beside.database)
-        of_steps: dict[str, Section] = {
-            "delays": delays.section(raw_reader(recording)),
-            "latency": latency.section(recording),
-            "scheduler": scheduler.section(recording),
-            "engine_time": engine_time.section(recording),
-            "all_reduce": all_reduce.section(recording),
-            "incidents": incidents.section(recording),
-        }
-    sections = of_steps | of_forwards.result()
-    slow = slow_steps.section(recording, models.result(), sections["scope"].data.runs > 1)
-    return Summary(slow_steps=slow, estimate=estimated.result(), **sections)
-
-
-def _forward_sections(recording: Recording, layers: int | None) -> dict[str, Section]:
-    """The sections that need none of the engine's steps."""
-    database = recording.database
-    read, limited, cards = (
-        scope.describe(scope.measure_scope(recording)),
-        limits.section(recording),
-        gpus.section(recording),
-    )
-    by_phase = phases.section(database, limited.data.bound)
-    names, has_lines = list(by_phase.data.phases), bool(read.data.timer_lines)
-    return {
-        "scope": read,
-        "runs": runs.section(database, read.data.runs, by_phase.data.main),
-        "phases": by_phase,
-        "batch_sizes": batch_sizes.section(database, names),
-        "regions": regions.section(recording, by_phase.data, has_lines),
-        "near_limit": near_limit.section(recording, names),
-        "timer_lines": timer_lines.section(database, has_lines, layers),
-        "limits": limited,
-        "ranks": ranks.section(database, cards.data.gpus),
-        "gpus": cards,
-    }
+        # Until this has ended, only its thread may use `recording`.
+        waits = pool.submit(latency.section, recording)
+        read, models = scope.measure_scope(forwards), fit_costs(database)
+        limited, cards = limits.section(forwards), gpus.section(forwards)
+        by_phase = phases.section(database, limited.data.bound)
+        names = list(by_phase.data.phases)
+        return Summary(
+            scope=scope.describe(read),
+            runs=runs.section(database, read.runs, by_phase.data.main),
+            phases=by_phase,
+            estimate=estimate.section(database),
+            limits=limited,
+            batch_sizes=batch_sizes.section(database, names),
+            regions=regions.section(forwards, by_phase.data, read.timer_lines > 0),
+            near_limit=near_limit.section(forwards, names),
+            timer_lines=timer_lines.section(database, read.timer_lines > 0, layers),
+            ranks=ranks.section(database, cards.data.gpus),
+            gpus=cards,
+            latency=waits.result(),
+            delays=delays.section(raw_reader(recording)),
+            scheduler=scheduler.section(recording),
+            engine_time=engine_time.section(recording),
+            all_reduce=all_reduce.section(recording),
+            slow_steps=slow_steps.section(recording, models, read.runs > 1),
+            incidents=incidents.section(recording),
+        )

@@ -4,6 +4,7 @@ ledger/slow_rule.py says which are slow. Only those are counted, or make a findi
 the worst also takes steps from half of that limit, so that a 40 ms pause in a 30 ms step shows.
 """
 
+import math
 from collections.abc import Callable
 from statistics import fmean
 
@@ -11,7 +12,6 @@ from msgspec import Struct
 
 from vllm_probe.analysis.read.costs import WORK
 from vllm_probe.analysis.read.database import Database
-from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section, Table
@@ -36,11 +36,12 @@ _EXPLAINED_SHARE = 0.5
 # A cold start is expected, and causes/ has the findings for the others.
 _TOLD_ELSEWHERE = ("cold", "prefill", "host", "suspended")
 _STEP = "run, dp_rank, pp_rank, step"
+# The slow forwards that the server saved, by those four.
+_Stalls = dict[tuple[object, ...], list[Stall]]
 
 # No bound of the model's is below `expected_ms`, so the other steps cannot be listed.
 _SUSPECTS = f"""
-SELECT {_STEP}, phase, time_unix_us, tokens, requests, context_len, forward_ms, model,
-    [{WORK}]::DOUBLE[] AS work
+SELECT {_STEP}, phase, time_unix_us, tokens, requests, context_len, forward_ms, model, {WORK}
 FROM priced_steps WHERE step IN (SELECT unnest($stalled::BIGINT[]))
     OR coalesce(forward_ms >= slow_from_ms(expected_ms) / 2, model IN (SELECT model FROM prices))
 """
@@ -56,7 +57,8 @@ QUALIFY row_number() OVER (PARTITION BY place) = 1 ORDER BY place
 
 # Every rank's record of each of the worst steps, and of the nearest steps that should take as long.
 _NEARBY = f"""
-CREATE OR REPLACE TABLE nearby AS
+CREATE VIEW worst AS SELECT rowid AS place, * FROM listed;
+CREATE TABLE nearby AS
 WITH near AS (
     SELECT place, {_STEP}, true AS itself FROM worst
     UNION ALL
@@ -124,21 +126,18 @@ class SlowSteps(Struct):
     slow_steps: SlowCount | None
 
 
-class _Suspect(_Step):
+class _Suspect(_Step, kw_only=True):
     model: int | None
-    work: Work
-
-
-class _Worst(Struct):
-    place: int
-    run: str
-    dp_rank: int
-    pp_rank: int
-    step: int
-    phase: str
-    model: int | None
+    decode_tokens: float
+    decode_context: float
+    prefill_tokens: float
+    prefill_attention: float
     # What the cost model expects, if it was fitted to batches of this size.
-    usual_ms: float | None
+    usual_ms: float | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.run, self.dp_rank, self.pp_rank, self.step
 
 
 class _InEngine(Struct):
@@ -176,10 +175,9 @@ class _Extra(Struct):
 def section(
     recording: Recording, models: dict[int, CostModel], several_runs: bool
 ) -> Section[SlowSteps]:
-    """`models` is what `fit_costs` gave."""
-    raw_reader(recording)
+    """`models` is what `fit_costs` gave. The ledger must have run."""
     database = recording.database
-    stalls: dict[tuple[object, ...], list[Stall]] = {}
+    stalls: _Stalls = {}
     for stall in recording.stalls:
         if stall.kind == "slow_forward" and stall.step is not None and abs(stall.step) < 2**63:
             key = stall.run, stall.process.dp_rank or 0, stall.process.pp_rank or 0, stall.step
@@ -187,54 +185,46 @@ def section(
     listed, excesses_ms = [], []
     for step in database.read(_Suspect, _SUSPECTS, stalled=[key[-1] for key in stalls]):
         model = models.get(step.model or 0, CostModel())
-        bound_ms, seen = model.at_most(step.work), stalls.get(_key(step))
-        usual_ms = step.typical_ms = model.expected(step.work) if model.covers(step.work) else None
-        if slow := bool(bound_ms and _is_slow(step.forward_ms, bound_ms)):
-            excesses_ms.append(step.forward_ms - (usual_ms or bound_ms or 0))
+        work, seen = Work(*(getattr(step, name) for name in Work._fields)), stalls.get(step.key)
+        if model.covers(work):
+            step.usual_ms = step.typical_ms = round(model.expected(work) or 0, 6)
         # The first step of its size has nothing to be compared with, but the server saw it be slow.
-        if seen and usual_ms is None and step.model and seen[-1].typical_seconds:
-            step.typical_ms = 1000 * seen[-1].typical_seconds
-        notable = _is_slow(2 * step.forward_ms, step.typical_ms) if step.typical_ms else seen
-        if slow or notable:
-            listed.append((step, usual_ms))
-    listed.sort(key=lambda pair: (-pair[0].excess_ms, _key(pair[0])))
+        elif seen and step.model and seen[-1].typical_seconds:
+            step.typical_ms = round(1000 * seen[-1].typical_seconds, 6)
+        bound_ms = model.at_most(work) or math.inf
+        if slow := _is_slow(step.forward_ms, bound_ms):
+            excesses_ms.append(step.forward_ms - (step.usual_ms or bound_ms))
+        if slow or (_is_slow(2 * step.forward_ms, step.typical_ms) if step.typical_ms else seen):
+            step.slow = not step.typical_ms or _is_slow(step.forward_ms, step.typical_ms)
+            listed.append(step)
+    listed.sort(key=lambda step: (-step.excess_ms, step.key))
     total_ms = database.value("SELECT sum(forward_ms) FROM batches")
     counts = SlowCount.of(len(excesses_ms), sum(excesses_ms), total_ms)
     rows = _with_causes(database, listed[:SHOWN], stalls) if listed else []
     return Section(SlowSteps(rows, counts), _findings(rows, counts), table(rows, several_runs))
 
 
-def _key(step: _Step) -> tuple[str, int, int, int]:
-    return step.run, step.dp_rank, step.pp_rank, step.step
-
-
 def _is_slow(ms: float, typical_ms: float) -> bool:
     return is_slow(1000 * ms, 1000 * typical_ms)
 
 
-def _with_causes(
-    database: Database,
-    listed: list[tuple[_Suspect, float | None]],
-    stalls: dict[tuple[object, ...], list[Stall]],
-) -> list[SlowStep]:
-    worst = [
-        _Worst(place, *_key(step), step.phase, step.model, usual_ms)
-        for place, (step, usual_ms) in enumerate(listed)
-    ]
-    database.create_from("worst", _Worst, worst)
+def _with_causes(database: Database, worst: list[_Suspect], stalls: _Stalls) -> list[SlowStep]:
+    database.create_from("listed", _Suspect, worst)
     database.run(_NEARBY)
-    ranks = database.read(
-        _Rank, "SELECT * EXCLUDE regions FROM nearby WHERE itself ORDER BY tp_rank"
-    )
-    extras, rows = database.read(_Extra, _EXTRA_BY_REGION), []
-    for place, engine in enumerate(database.read(_InEngine, _IN_ENGINE)):
-        step, usual_ms = listed[place]
-        step.typical_ms = step.typical_ms and round(step.typical_ms, 6)
-        step.slow = not step.typical_ms or _is_slow(step.forward_ms, step.typical_ms)
-        own = [row for row in ranks if row.place == place]
-        grown = [row for row in extras if row.place == place]
-        rows.append(_explain(step, usual_ms, engine, own, grown, stalls.get(_key(step), [])))
-    return rows
+    ranks = database.read(_Rank, "FROM nearby WHERE itself ORDER BY tp_rank")
+    extras = database.read(_Extra, _EXTRA_BY_REGION)
+    return [
+        _explain(
+            step,
+            engine,
+            [row for row in ranks if row.place == place],
+            [row for row in extras if row.place == place],
+            stalls.get(step.key, []),
+        )
+        for place, (step, engine) in enumerate(
+            zip(worst, database.read(_InEngine, _IN_ENGINE), strict=True)
+        )
+    ]
 
 
 def _started_late_ms(rank: _Rank, ranks: list[_Rank]) -> float:
@@ -251,12 +241,7 @@ def _started_late_ms(rank: _Rank, ranks: list[_Rank]) -> float:
 
 
 def _explain(
-    step: _Suspect,
-    usual_ms: float | None,
-    engine: _InEngine,
-    ranks: list[_Rank],
-    extras: list[_Extra],
-    sampled: list[Stall],
+    step: _Suspect, engine: _InEngine, ranks: list[_Rank], extras: list[_Extra], stalls: list[Stall]
 ) -> SlowStep:
     def because(
         cause: str, text: str, rank: int | None = None, region: str | None = None
@@ -270,7 +255,7 @@ def _explain(
         text = f"garbage collection took {paused.gc_ms:.1f} ms on rank {paused.tp_rank}"
         return because("gc", text, paused.tp_rank)
 
-    for stall in sampled:
+    for stall in stalls:
         if frame := compiler_frame(stall):
             return because("compile", f"a compile, in {frame}", stall.process.tp_rank)
     for cause, lost_ms in (("host", engine.host_ms), ("suspended", engine.suspended_ms)):
@@ -295,10 +280,10 @@ def _explain(
         text += f", which was slow in {region_name(region)}" if region else ""
         return because("rank_wait", text, number, region)
 
-    place = f"; its stack was at {sampled[0].where}" if sampled else ""
+    place = f"; its stack was at {stalls[0].where}" if stalls else ""
     # With others of its size to go by, a prefill is slow for some further reason.
     prefill = describe_prefill(engine.held_tokens or 0)
-    held_up = engine.cause == "prefill" and usual_ms is None
+    held_up = engine.cause == "prefill" and step.usual_ms is None
     if held_up and engine.streams:
         return because(
             "prefill", f"{prefill} held up {counted(engine.streams, 'decoding request')}"
