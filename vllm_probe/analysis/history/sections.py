@@ -181,7 +181,7 @@ def _ranks(totals: Totals, workers: Workers) -> list[ranks.Rank]:
     ]
 
 
-def _with_late_rank(section: Section, totals: Totals) -> Section:
+def _with_late_rank(section: Section[ranks.Ranks], totals: Totals) -> Section[ranks.Ranks]:
     """A rank may have been late for most of the period, and not in the latest raw records."""
     late = None if section.findings else latest_rank(totals)
     if late is None:

@@ -60,7 +60,7 @@ def show_details(summary: Summary) -> None:
         show_section(section)
 
 
-def show_section(section: Section) -> None:
+def show_section(section: Section[object]) -> None:
     if (table := section.table) and table.rows:
         terminal.table(table.title, table.headers, table.rows)
     _show(_spaced(list(map(_Paragraph, section.lines))))

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_probe.analysis.read.columns import METADATA_COLUMNS
-from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.engine import make_scheduler
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.wording import iso_time
 
+_Event = dict[str, object]
 # Perfetto, in a browser tab, gives up on much more than this.
 MAX_FORWARDS = 500_000
 
@@ -49,11 +49,11 @@ def write_trace(recording: Recording, path: Path) -> None:
         recording.notes.append(f"Records without a start time or a length, left out: {untimed:,}.")
 
 
-def _name(what: str, pid: int, tid: int, name: str) -> Row:
+def _name(what: str, pid: int, tid: int, name: str) -> _Event:
     return {"ph": "M", "name": what, "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _events(recording: Recording, origin_us: int) -> Iterator[Row]:
+def _events(recording: Recording, origin_us: int) -> Iterator[_Event]:
     # Process ids repeat across hosts and restarts, so the trace has its own.
     tracks: dict[tuple[object, ...], int] = {}
     processes: dict[tuple[object, ...], int] = {}
@@ -97,7 +97,7 @@ def _events(recording: Recording, origin_us: int) -> Iterator[Row]:
 
 def _counter_events(
     recording: Recording, origin_us: int, tracks: dict[tuple[object, ...], int]
-) -> Iterator[Row]:
+) -> Iterator[_Event]:
     """The scheduler's state at each traced forward, above its engine's first rank."""
     make_scheduler(recording)
     engines = {key[:2]: pid for key, pid in reversed(tracks.items())}
@@ -117,7 +117,7 @@ def _counter_events(
 
 def _stall_events(
     recording: Recording, origin_us: int, processes: dict[tuple[object, ...], int], last_pid: int
-) -> Iterator[Row]:
+) -> Iterator[_Event]:
     named = set()
     for stall in recording.stalls:
         process = stall.process

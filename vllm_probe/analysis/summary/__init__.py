@@ -80,7 +80,7 @@ class Summary:
     latency: Section[latency.Latency]
     delays: Section[delays.DelaysData]
     # history/trend.py makes it.
-    trend: Section = field(default_factory=lambda: Section({"trend": None}))
+    trend: Section[Any] = field(default_factory=lambda: Section({"trend": None}))
     runs: Section[runs.Runs]
     scheduler: Section[scheduler.SchedulerData]
     engine_time: Section[engine_time.EngineTimeData]
@@ -97,7 +97,7 @@ class Summary:
     slow_steps: Section[slow_steps.SlowSteps]
     incidents: Section[incidents.Incidents]
 
-    def sections_except(self, *shown: Section) -> list[Section]:
+    def sections_except(self, *shown: Section[Any]) -> list[Section[Any]]:
         """What a view has no place of its own for, so that no view can leave a section out."""
         return [each for each in vars(self).values() if not any(each is other for other in shown)]
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import msgspec
-from typing_extensions import TypeVar
 
 from vllm_probe.causes.finding import Finding
 
-Data = TypeVar("Data", default=Any, covariant=True)
+Data = TypeVar("Data", covariant=True)
 
 
 @dataclass(frozen=True)

@@ -67,12 +67,12 @@ class RegionTime(Time):
 
 @dataclass(frozen=True)
 class TraceSummary:
-    scope: Section
-    phases: Section
-    regions: Section
-    kernels: Section
-    ranks: Section
-    near_limit: Section
+    scope: Section[Any]
+    phases: Section[Any]
+    regions: Section[Any]
+    kernels: Section[Any]
+    ranks: Section[Any]
+    near_limit: Section[Any]
 
     @property
     def findings(self) -> list[Finding]:
@@ -105,7 +105,7 @@ def short_name(kernel: str, characters: int = _NAME_CHARACTERS) -> str:
     return name if len(name) <= characters else name[: characters - 3] + "..."
 
 
-def _scope(fold: Fold) -> Section:
+def _scope(fold: Fold) -> Section[Any]:
     kernel_ms = sum(step.kernel_ms for step in fold.steps)
     device = (fold.gpu_name or "a GPU") if fold.on_gpu else "the CPU"
     lines = [
@@ -120,7 +120,7 @@ def _scope(fold: Fold) -> Section:
     return Section(data, lines=[*lines, *fold.notes])
 
 
-def _ranks(fold: Fold) -> Section:
+def _ranks(fold: Fold) -> Section[Any]:
     if len(fold.traces) < 2:
         return Section({})
     rows = [
@@ -154,7 +154,7 @@ def _phase_times(steps: list[Step]) -> PhaseTimes:
     )
 
 
-def _phases(fold: Fold) -> Section:
+def _phases(fold: Fold) -> Section[Any]:
     rows = {phase: _phase_times(steps) for phase, steps in fold.phases.items()}
     busy, idle = ("kernels", "idle") if fold.on_gpu else ("regions", "outside")
     table = Table(
@@ -234,7 +234,7 @@ def _region_times(fold: Fold) -> list[RegionTime]:
     return rows
 
 
-def _regions(fold: Fold, rows: list[RegionTime]) -> Section:
+def _regions(fold: Fold, rows: list[RegionTime]) -> Section[Any]:
     phase, total_ms = rows[0].phase, sum(step.kernel_ms for step in fold.steps)
     unknown_ms = sum(step.region_ms.get(UNCLASSIFIED, 0) for step in fold.steps)
     unclassified = unknown_ms / total_ms if total_ms else 0.0
@@ -263,7 +263,7 @@ def _regions(fold: Fold, rows: list[RegionTime]) -> Section:
     return Section({"regions": rows, "unclassified_share": unclassified}, found, table, lines)
 
 
-def _kernels(fold: Fold, rows: list[RegionTime], name_characters: int) -> Section:
+def _kernels(fold: Fold, rows: list[RegionTime], name_characters: int) -> Section[Any]:
     phase = rows[0].phase
     table = Table(
         f"Top {'kernels' if fold.on_gpu else 'operators'} of {_a_step(phase)}",
@@ -287,7 +287,7 @@ def _kernels(fold: Fold, rows: list[RegionTime], name_characters: int) -> Sectio
     return Section({"kernels": totals}, table=table, lines=lines)
 
 
-def _near_limit(fold: Fold) -> Section:
+def _near_limit(fold: Fold) -> Section[Any]:
     totals = []
     for phase, steps in fold.phases.items():
         for part, regions in near_limit.PARTS.items():

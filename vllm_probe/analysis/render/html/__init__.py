@@ -105,7 +105,7 @@ def _page(launch: Launch | None, about: str, body: str, script: str) -> str:
 """
 
 
-def _titled(part: Section) -> str:
+def _titled(part: Section[object]) -> str:
     rows = table(part.table)
     return (
         (heading(part.table.title) if part.table and rows else "") + rows + paragraphs(*part.lines)
