@@ -126,7 +126,8 @@ class RowReader:
             else:
                 events = steps.events[position % ROWS]
                 last_event, end_ns = (events[5], sampled) if sampled else (events[1], executed)
-                if not last_event.query() or (tape and not clock.finished(tape.marks[2::3])):
+                # An unfinished event on another stream raises when read, and is tried again.
+                if not last_event.query():
                     return False
                 if phase == _UNKNOWN:
                     requests = prefill_tokens = decode_tokens = context_len = None

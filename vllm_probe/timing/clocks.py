@@ -21,8 +21,6 @@ class Clock(Protocol):
         """The quick way to an unused event. It raises IndexError or StopIteration when it has
         none: during a capture, and at the latest after about `limit` events."""
 
-    def finished(self, events: Sequence[Any]) -> bool: ...
-
     def wait(self, events: Sequence[Any]) -> None: ...
 
     def times_ns(self, events: Sequence[Any], host_ns: Sequence[int]) -> Sequence[int]:
@@ -54,9 +52,6 @@ class HostClock:
 
     def supply(self, limit: int) -> Callable[[], Any]:
         return repeat(NO_EVENT, limit).__next__
-
-    def finished(self, events: Sequence[Any]) -> bool:
-        return True
 
     def wait(self, events: Sequence[Any]) -> None:
         pass
@@ -105,13 +100,6 @@ class CudaClock:
     def capture_begins(self) -> None:
         """With the pool empty every mark takes the slow way, which asks about the capture."""
         self._pool.clear()
-
-    def finished(self, events: Sequence[Any]) -> bool:
-        # The last event vouches only for its own stream, but it is the likeliest to say no.
-        for event in reversed(events):  # noqa: SIM110  A generator would take twice as long.
-            if not event.query():
-                return False
-        return True
 
     def wait(self, events: Sequence[Any]) -> None:
         for event in reversed(events):

@@ -154,3 +154,15 @@ def test_any_number_of_losses_fits_the_file_with_none_forgotten(tmp_path):
     log.save(tmp_path / "lost.json")
     assert (tmp_path / "lost.json").stat().st_size == 8192
     assert sum(loss.rows for loss in read_saved(Losses, tmp_path / "lost.json").losses) == 10**9
+
+
+def test_making_room_at_start_up_leaves_the_monitors_margin_under_the_cap(volume, monkeypatch):
+    monkeypatch.setattr("vllm_probe.agent.monitor.Monitor._prune", lambda _: None)
+    old = volume / "probe/20260102T030405Z-0123abcd"
+    old.mkdir(parents=True)
+    for number in range(180):
+        path = old / f"records-a-1.{number:06d}.jsonl.gz"
+        path.write_bytes(bytes(100_000))
+        os.utime(path, (number, number))
+    with ProbedWorker(HostClock(), volume / "probe", MAX_MB=8):
+        assert len(list(old.iterdir())) == 70

@@ -58,6 +58,20 @@ def test_a_model_on_a_stream_that_is_still_busy_is_read_once_it_has_finished(sta
     assert (record["model_forward_event_count"], worker.metric("errors_total", "records")) == (1, 0)
 
 
+def test_a_region_on_a_stream_that_is_still_busy_is_read_once_it_has_finished(start):
+    worker = start(free_running=True)
+
+    def on_the_side():
+        with worker.cuda.stream(worker.cuda.Stream()), vllm_probe.bi100_timer("copy"):
+            worker.cuda.kernel(1000)
+
+    worker.step(on_the_side)
+    worker.save()
+    (record,) = until(lambda: saved(worker), 10, "record")
+    assert record["regions"]["copy"]["count"] == 1
+    assert (worker.features_off(), worker.metric("dropped_total", "records")) == ([], 0)
+
+
 def test_an_idle_agent_has_no_deadline_but_the_heartbeat_and_wakes_for_the_next_forward(start):
     worker = start(free_running=True)
     ring = worker.recorder.steps.ring
