@@ -32,6 +32,7 @@ from vllm_probe.agent.folder import full_file_bytes
 from vllm_probe.agent.retention import Retention
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import HOUR_S, encode_line
+from vllm_probe.ledger.ledger import Ledger
 from vllm_probe.rollups.merging import coarsen
 
 CAP_BYTES = 1024 * 10**6
@@ -89,6 +90,10 @@ def write_full_directory(directory):
         rows[series, pid].append(row)
     folder, minutes = replica.write_launch(directory), defaultdict(list)
     for (series, pid), own in rows.items():
+        if series == layout.SCHEDULER:
+            ledger = Ledger(lambda step: None)
+            ledger.add_steps(own)
+            own = ledger.settle()
         roller = ROLLERS[series](minutes[pid].append, pid, ROLLERS[series].position(own[0]) - 1)
         roller.add(own)
         roller.flush()
@@ -104,7 +109,8 @@ def write_full_directory(directory):
         for _ in range(stretches):
             shift_rows(series, own, 1)
             for row in own:
-                files.add(encode(series, row), ROLLERS[series].began_us(row))
+                facts = row[0] if series == layout.RECORDS else row
+                files.add(encode(series, row), facts.time_unix_us)
         files.close(end_us)
     # Twice, as the first pass also merges minutes that a server would have merged long before.
     retention = Retention(directory, CAP_BYTES * 7 // 8)
