@@ -101,7 +101,9 @@ def compare(
         _check_apart(base, new)
         before, after = map(Side.of_rollups, parts)
         sums, interval = [Sums.of_rollups(part.rollups) for part in parts], None
-        notes = ["Rollups give the tail of the whole forward, but not that of a region."]
+        notes = [
+            "From rollups, tails are judged only for the whole forward, and only where listed."
+        ]
     else:
         recordings = [
             load_part(database, part, progress, schema=side)
