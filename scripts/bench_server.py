@@ -151,7 +151,7 @@ def report_cpu_time(totals_path, measured):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=220)
+    parser.add_argument("--seconds", type=int, default=200)
     parser.add_argument("--streams", type=int, default=8)
     parser.add_argument("--model", choices=("sleeping", "eager", "compiled"), default="sleeping")
     parser.add_argument(
