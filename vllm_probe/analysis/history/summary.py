@@ -6,6 +6,7 @@ from dataclasses import replace
 from vllm_probe.analysis.history import trend
 from vllm_probe.analysis.history.sections import from_rollups
 from vllm_probe.analysis.read.database import Database
+from vllm_probe.analysis.read.engine import make_host_samples
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History, Part, as_selection, extent
 from vllm_probe.analysis.read.paths import Inputs
@@ -122,10 +123,17 @@ def _load_recent(database: Database, part: Part) -> Recording:
     inputs.left_out = frozenset(inputs.series(layout.GPU) + inputs.series(layout.REQUESTS))
     times = as_selection(period)
     selection = replace(part.selection, since=times.since, until=times.until)
-    return load(
+    recording = load(
         database,
         Spans(inputs).keeping(wanted),
         selection,
         may_be_empty=True,
         unread_before_us=first_us,
     )
+    # One file of host samples spans hours, and the ledger would take in every one.
+    make_host_samples(recording)
+    recording.database.run(
+        "DELETE FROM saved_host_samples WHERE time_unix_us + period_us < $us",
+        us=first_us - MINUTE_S * 10**6,
+    )
+    return recording
