@@ -13,17 +13,19 @@ _REASONS = {
         "TRITON_CACHE_DIR on a volume that outlives it. The price: a longer first start.",
     ),
     "gc": (", because of garbage collection", FIND_WHAT_KEEPS_OBJECTS),
-    "other": ("", "Run `vllm-probe stalls` for the stacks that were taken during these forwards."),
+    "other": (
+        "",
+        "Run `vllm-probe summary` with `--details` for the part of the model in which they lost "
+        "the time, and `vllm-probe stalls` for the stacks of those that took 100 ms more.",
+    ),
 }
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
     because, advice = _REASONS.get(reason, _REASONS["other"])
-    text = f"Forwards took far longer than usual{because}."
-    for wait in cost.longest[:1]:
-        text = f"A forward took {duration(wait.us / 1000)} longer than usual{because}."
-        text += f" {cost.waits:,} forwards were slow." * (cost.waits > 1)
+    longest = "".join(f", by up to {duration(wait.us / 1000)}" for wait in cost.longest[:1])
+    text = f"Forwards took far longer than usual{longest}{because}."
     evidence = [
         (w.time_unix_us, f"{counted(w.requests, 'request')} waited {duration(w.us / 1000)} more.")
         for w in cost.longest

@@ -24,7 +24,7 @@ from tests.unit.analysis.replica_model import (
 )
 from tests.unit.analysis.workload import command, summary
 from vllm_probe.agent.coarsening import coarsen_files
-from vllm_probe.analysis.history.totals import Totals, all_batches
+from vllm_probe.analysis.history.sums import RollupSums, all_batches
 from vllm_probe.analysis.read import history
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.selection import Selection
@@ -89,7 +89,7 @@ def test_every_row_is_counted_once_through_restarts_kills_and_clock_steps(seed, 
                 shutil.copy(path, folder)
             shutil.rmtree(before)
 
-    totals = Totals(History([str(tmp_path)]).select(Selection(since="2020-01-01")).rollups)
+    totals = RollupSums(History([str(tmp_path)]).select(Selection(since="2020-01-01")).rollups)
     batches = all_batches(
         each
         for forwards in totals.forwards.values()

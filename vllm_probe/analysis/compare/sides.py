@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from vllm_probe.analysis.history import sections
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.failures import Failure, find_failures
@@ -48,7 +48,7 @@ class Side:
 
     @classmethod
     def of_rollups(cls, part: Part) -> "Side":
-        totals = Totals(part.rollups, losses=part.losses)
+        totals = RollupSums(part.rollups, losses=part.losses)
         reader = RollupReader(part.rollups, flags_of(part.inputs))
         return cls(
             sections.measure_scope(totals, part, part.notes),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_probe.analysis.history.captures import Captured, captures_of
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
 from vllm_probe.analysis.read.errors import STDIN
@@ -34,7 +34,7 @@ class Replica:
     name: str
     run: str
     dp_rank: int
-    totals: Totals
+    totals: RollupSums
     # None for one that is known only from a log, which has only some of its steps.
     launch: Launch | None
     model: str | None
@@ -178,7 +178,7 @@ def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
         ]
         name = f"{first.place} DP{dp_rank}" if len(dp_ranks) > 1 else first.place
         folders = [folder for place in places for folder in place.folders]
-        totals = Totals(own, dp_rank, find_losses(folders, period, own if folders else ()))
+        totals = RollupSums(own, dp_rank, find_losses(folders, period, own if folders else ()))
         captured = Captured(
             captures_of(folders, dp_rank),
             [rollup for rollup in of_run if rollup.source.dp_rank == dp_rank],

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from vllm_probe.analysis.history.baseline import Baseline, Change, Groups
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats import layout
 from vllm_probe.formats.capture import MAX_SECONDS, CaptureAnswer
@@ -57,18 +57,18 @@ class Captured:
                 return capture, step
         return None
 
-    def _periods(self) -> list[tuple[Period, Totals]]:
+    def _periods(self) -> list[tuple[Period, RollupSums]]:
         """Each minute, hour or day that has forwards, in order."""
         groups = defaultdict(list)
         for rollup in self.rollups:
             if rollup.series == layout.RECORDS and not rollup.source.tp_rank:
                 groups[rollup.period_s, rollup.first_us // (rollup.period_s * 10**6)].append(rollup)
-        totals = map(Totals, groups.values())
+        totals = map(RollupSums, groups.values())
         return sorted(((t.period, t) for t in totals if t.period), key=lambda pair: pair[0])
 
 
 def _step_at(
-    capture: Period, periods: list[tuple[Period, Totals]], slow: Groups, least: float
+    capture: Period, periods: list[tuple[Period, RollupSums]], slow: Groups, least: float
 ) -> Change | None:
     """The change across a capture, if its logarithm is `least` or more and it lasted to `slow`."""
     before = [totals for period, totals in reversed(periods) if period.last_us < capture.first_us]
@@ -90,7 +90,7 @@ def _step_at(
     return step
 
 
-def _nearest(periods: list[Totals], more: int) -> Groups:
+def _nearest(periods: list[RollupSums], more: int) -> Groups:
     """The first of these periods that have enough forwards together, and some `more`."""
     forwards = accumulate(totals.groups.forwards for totals in periods)
     enough = next((n for n, count in enumerate(forwards, 1) if count >= _MIN_FORWARDS), 0)

@@ -7,7 +7,7 @@ from statistics import median
 
 from vllm_probe.analysis.history.baseline import Change, RegionChange
 from vllm_probe.analysis.history.captures import Captured
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.summary import gpus, ranks
 from vllm_probe.analysis.summary.late_rank import is_late
@@ -47,8 +47,8 @@ def changed_region(detail: Change) -> tuple[str, RegionChange] | None:
 
 
 def find_causes(
-    slow: Totals,
-    usual: Sequence[Totals],
+    slow: RollupSums,
+    usual: Sequence[RollupSums],
     whole: Change,
     detail: Change,
     differences: list[Difference],
@@ -69,7 +69,7 @@ def find_causes(
     return [cause for cause in found if cause]
 
 
-def _busy_host(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | None:
+def _busy_host(slow: RollupSums, usual: Sequence[RollupSums], whole: Change) -> Cause | None:
     share, others = slow.cpu_wait_share, [each.cpu_wait_share or 0 for each in usual]
     if not (slow.host and share) or share - median(others) < _EXPLAINED_SHARE * (
         1 - 1 / whole.ratio
@@ -81,12 +81,12 @@ def _busy_host(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
     return Cause("busy_host", text, more_cpu(throttled))
 
 
-def _slow_gpu(slow: Totals, usual: Sequence[Totals]) -> Cause | None:
+def _slow_gpu(slow: RollupSums, usual: Sequence[RollupSums]) -> Cause | None:
     text = gpus.worse_than(slow.gpus, [gpu for each in usual for gpu in each.gpus])
     return Cause("gpu", text, gpus.COOLING_ADVICE) if text else None
 
 
-def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | None:
+def _late_rank(slow: RollupSums, usual: Sequence[RollupSums], whole: Change) -> Cause | None:
     """The rank that waits least in the all-reduce is the one that the others wait for."""
     late = latest_rank(slow)
     usual_share = median(found[0] if (found := latest_rank(each)) else 0 for each in usual[:9])
@@ -104,7 +104,7 @@ def _late_rank(slow: Totals, usual: Sequence[Totals], whole: Change) -> Cause | 
     return Cause("rank", f"{text} It is slow in {region_name(region)}.", ranks.ADVICE, region)
 
 
-def latest_rank(totals: Totals) -> tuple[float, int, Phase, Phase] | None:
+def latest_rank(totals: RollupSums) -> tuple[float, int, Phase, Phase] | None:
     """The share of a forward by which a rank is late; that rank; its times, and a peer's."""
     groups: dict[object, list[tuple[float, int, Phase]]] = defaultdict(list)
     for source, forwards in totals.forwards.items():
@@ -128,7 +128,7 @@ def _median_ms(phase: Phase, region: str) -> float:
     return phase.regions[region].self_times.quantile_ms(0.5) or 0
 
 
-def _capture(slow: Totals, whole: Change, captured: Captured) -> Cause | None:
+def _capture(slow: RollupSums, whole: Change, captured: Captured) -> Cause | None:
     if not (found := captured.began_at(slow.groups, whole)):
         return None
     capture, step = found

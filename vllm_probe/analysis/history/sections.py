@@ -7,7 +7,7 @@ import msgspec
 
 from vllm_probe.analysis.history import worst
 from vllm_probe.analysis.history.causes import latest_rank
-from vllm_probe.analysis.history.totals import Totals, all_batches, quantiles
+from vllm_probe.analysis.history.sums import RollupSums, all_batches, quantiles
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import Part
 from vllm_probe.analysis.read.reader import Reader
@@ -50,7 +50,7 @@ def from_rollups(
     notes: list[str],
 ) -> Summary:
     """Put the whole period's figures in the place of those of its latest raw records."""
-    totals = Totals(part.rollups, losses=part.losses)
+    totals = RollupSums(part.rollups, losses=part.losses)
     workers = _selected(totals, part)
     pooled: dict[str, Phase] = defaultdict(Phase)
     for own in workers.values():
@@ -79,7 +79,7 @@ def from_rollups(
     )
 
 
-def _selected(totals: Totals, part: Part) -> Workers:
+def _selected(totals: RollupSums, part: Part) -> Workers:
     phase, rank = part.selection.phase, part.selection.rank
     workers = {
         source: {name: own for name, own in forwards.phases.items() if phase in (None, name)}
@@ -169,7 +169,7 @@ def _regions(
     return regions.describe(rows, said, main, basis)
 
 
-def _ranks(totals: Totals, workers: Workers) -> list[ranks.Rank]:
+def _ranks(totals: RollupSums, workers: Workers) -> list[ranks.Rank]:
     return [
         ranks.Rank(
             **msgspec.structs.asdict(source),
@@ -181,7 +181,7 @@ def _ranks(totals: Totals, workers: Workers) -> list[ranks.Rank]:
     ]
 
 
-def _with_late_rank(section: Section[ranks.Ranks], totals: Totals) -> Section[ranks.Ranks]:
+def _with_late_rank(section: Section[ranks.Ranks], totals: RollupSums) -> Section[ranks.Ranks]:
     """A rank may have been late for most of the period, and not in the latest raw records."""
     late = None if section.findings else latest_rank(totals)
     if late is None:
@@ -204,7 +204,7 @@ def _runs(workers: Workers, phase: str | None) -> list[runs.RunTime]:
     ]
 
 
-def measure_scope(totals: Totals, part: Part, notes: list[str]) -> scope.Scope:
+def measure_scope(totals: RollupSums, part: Part, notes: list[str]) -> scope.Scope:
     workers, coarse = _selected(totals, part), part.coarseness()
     assert totals.period is not None
     first_us, last_us = totals.period

@@ -17,7 +17,7 @@ from vllm_probe.analysis.history.causes import (
     find_causes,
 )
 from vllm_probe.analysis.history.change_points import MIN_HOURS, change_points
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.differences import Difference, differences, facts_of, that_may_matter
 from vllm_probe.analysis.read.history import (
     History,
@@ -94,7 +94,7 @@ class _Hour:
     """One launch's work in one hour, or in one day where only that is kept."""
 
     saved: SavedLaunch
-    totals: Totals
+    totals: RollupSums
     period: Period
     # Against the latest hours together, and how many forwards could be judged.
     ratio: float = 1
@@ -160,7 +160,7 @@ def _hours(history: History, part: Part) -> list[_Hour]:
         ):
             length_us = max(_HOUR_US, rollup.period_s * 10**6)
             by_hour[rollup.first_us // length_us * length_us].append(rollup)
-        totals = (Totals(rollups) for _, rollups in sorted(by_hour.items()))
+        totals = (RollupSums(rollups) for _, rollups in sorted(by_hour.items()))
         hours[:0] = [_Hour(each, t, t.period) for t in totals if t.period]
     return hours
 
@@ -204,8 +204,10 @@ def _pooled(hours: list[_Hour]) -> Groups:
     return Groups.pooled(hour.totals.groups for hour in hours)
 
 
-def _day_of(hours: list[_Hour]) -> Totals:
-    return Totals([rollup for hour in hours[:_BASELINE_HOURS] for rollup in hour.totals.rollups])
+def _day_of(hours: list[_Hour]) -> RollupSums:
+    return RollupSums(
+        [rollup for hour in hours[:_BASELINE_HOURS] for rollup in hour.totals.rollups]
+    )
 
 
 def _captured_between(last: _Hour, first: _Hour) -> Captured:
@@ -283,7 +285,7 @@ def _finding(change: LastingChange) -> Finding:
 
 
 def _period(hours: list[_Hour], length_us: int, percent: float | None) -> PeriodRow:
-    totals = Totals([rollup for hour in hours for rollup in hour.totals.rollups])
+    totals = RollupSums([rollup for hour in hours for rollup in hour.totals.rollups])
     latency, has_steps = totals.latency(), totals.steps.steps
     return PeriodRow(
         iso_time(hours[0].period.first_us // length_us * length_us),

@@ -4,7 +4,7 @@ from functools import partial
 
 import msgspec
 
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.analysis.summary.slow_steps import SHOWN, SlowCount, SlowStep, SlowSteps, table
@@ -17,7 +17,7 @@ from vllm_probe.wording import (
 )
 
 
-def section(totals: Totals, workers: list[Source], phase: str | None) -> Section[SlowSteps]:
+def section(totals: RollupSums, workers: list[Source], phase: str | None) -> Section[SlowSteps]:
     rows = [row for row in slow_forwards(totals, workers) if phase in (None, row.phase)][:SHOWN]
     # A step is slow on all of its ranks together, so one of each stage counts them.
     stages = {(s.run, s.dp_rank, s.pp_rank): totals.forwards[s] for s in reversed(workers)}.values()
@@ -32,7 +32,7 @@ def section(totals: Totals, workers: list[Source], phase: str | None) -> Section
     return Section(SlowSteps(rows, None if phase else counts), table=shown)
 
 
-def slow_forwards(totals: Totals, workers: list[Source]) -> list[SlowStep]:
+def slow_forwards(totals: RollupSums, workers: list[Source]) -> list[SlowStep]:
     """The slowest first, with each step once. A rank that knows the cause speaks for it."""
     steps: dict[tuple[object, ...], SlowStep] = {}
     found = [(source, worst) for source in workers for worst in totals.forwards[source].worst]
@@ -48,7 +48,7 @@ def _is_wait(worst: Worst) -> bool:
     return worst.cause == "unknown" or (worst.region or "").endswith("all_reduce")
 
 
-def _describe(totals: Totals, source: Source, worst: Worst) -> SlowStep:
+def _describe(totals: RollupSums, source: Source, worst: Worst) -> SlowStep:
     record = msgspec.json.decode(worst.row, type=Record)
     facts, cause, rank = record.metadata, worst.cause, source.tp_rank
     counts = {name: value for name, value in facts.items() if type(value) is int}
@@ -79,7 +79,7 @@ def _describe(totals: Totals, source: Source, worst: Worst) -> SlowStep:
     )
 
 
-def _was_suspended(totals: Totals, source: Source, worst: Worst) -> bool:
+def _was_suspended(totals: RollupSums, source: Source, worst: Worst) -> bool:
     """Whether one of its engine's processes was suspended, in that period, for about so long."""
     return any(
         0.5 <= rollup.read(HostTimes).suspended_us / 1000 / worst.excess_ms <= 2

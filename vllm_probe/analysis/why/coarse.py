@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_probe.analysis.history import worst
-from vllm_probe.analysis.history.totals import Totals
+from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.history import History, within
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.reader import findings_of, flags_of
@@ -26,7 +26,7 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
         # A small cap cuts a minute into several rollups.
         minute = Period(at_us - at_us % 60_000_000, at_us - at_us % 60_000_000 + 59_999_999)
         if launch.overlaps(moment) and launch.is_pruned(minute):
-            totals = Totals(within(launch.rollups(), minute))
+            totals = RollupSums(within(launch.rollups(), minute))
             if totals.period:
                 flags = flags_of(Inputs(launch.folders))
                 notes.append(
@@ -39,7 +39,7 @@ def explain_pruned_moment(paths: Sequence[str], text: str) -> Answer | None:
     return None
 
 
-def _sentences(totals: Totals, flags: Flags) -> list[str]:
+def _sentences(totals: RollupSums, flags: Flags) -> list[str]:
     found = [
         f"Waits {name}: {duration(waits.p50_ms)} at the median, {duration(waits.p99_ms)} at p99, "
         f"and {duration(waits.max_ms)} at most."

@@ -46,7 +46,7 @@ def all_batches(parts: Iterable[Batches]) -> Batches:
     return batches
 
 
-class Totals:
+class RollupSums:
     """Each figure is worked out when it is first asked for.
 
     A node's GPUs share their rollups, and `dp_rank` picks one engine's.
@@ -133,7 +133,7 @@ class Totals:
         return total(ApiDelays, (r for r in self.rollups if r.series == layout.DELIVERIES))
 
     @cached_property
-    def kept(self) -> tuple["Totals", float]:
+    def kept(self) -> tuple["RollupSums", float]:
         """For a rate: the rollups of the periods that lost nothing, and their seconds.
 
         The seconds are 0 if they cannot be known, because the wall clock was set.
@@ -150,7 +150,7 @@ class Totals:
         whole = [r for r, us in middles if not any(each.overlaps(us, us) for each in lost)]
         seconds = kept_seconds(self.period, lost) if self.period else 0
         seconds *= self._clock_set_s() <= max(_CLOCK_SET_S, _CLOCK_SET_SHARE * seconds)
-        return Totals(whole, self._dp_rank) if lost else self, seconds
+        return RollupSums(whole, self._dp_rank) if lost else self, seconds
 
     def _clock_set_s(self) -> float:
         """By how much the wall clock was set. A host rollup ends on the monotonic one too."""
