@@ -18,6 +18,8 @@ from vllm_probe.formats.totals import Totals
 MINUTE_S, HOUR_S, DAY_S = 60, 3600, 86_400
 # Sums of logarithms and of shares are saved in whole numbers of this part, to be short.
 SCALE = 10_000
+# They are rounded when saved, and must stay whole through a merge, as earlier releases expect.
+Scaled = int | float
 
 
 class Worst(msgspec.Struct, omit_defaults=True, gc=False):
@@ -78,14 +80,14 @@ class Group(msgspec.Struct, array_like=True, gc=False):
     """
 
     count: int = 0
-    log_ms: float = 0
-    log_ms_squared: float = 0
-    log_tokens: float = 0
+    log_ms: Scaled = 0
+    log_ms_squared: Scaled = 0
+    log_tokens: Scaled = 0
     # Of each batch's longest context.
-    log_context: float = 0
-    log_requests: float = 0
+    log_context: Scaled = 0
+    log_requests: Scaled = 0
     # Each region's self time, as a share of its forward.
-    shares: dict[str, float] = {}
+    shares: dict[str, Scaled] = {}
     # The batches' work. All 0 if their records have only the longest context.
     decode_tokens: int = 0
     decode_context: int = 0

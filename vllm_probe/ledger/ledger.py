@@ -34,15 +34,21 @@ class Ledger:
     """`forward_us` gives the workers' time for a step's number, if that is known.
 
     `first_step` is the number of the launch's first step. `has_sums` is False where the steps'
-    summed contexts are guesses.
+    summed contexts are guesses. `origin_us` is the zero of the engine's own clock, from which
+    seconds are counted.
     """
 
     def __init__(
-        self, forward_us: Callable[[int], float | None], first_step: int = 0, has_sums: bool = True
+        self,
+        forward_us: Callable[[int], float | None],
+        first_step: int = 0,
+        has_sums: bool = True,
+        origin_us: int = 0,
     ) -> None:
         self._forward_us = forward_us
         self._first_step = first_step
         self._has_sums = has_sums
+        self._origin_us = origin_us
         self._costs = RunningCosts()
         self._model = CostModel()
         # The steps that are not settled. The cost model has seen the first `_learnt` of them.
@@ -74,7 +80,8 @@ class Ledger:
         """Divide what is old enough. All that ended before `now_us` must have been added."""
         steps, first = self._steps, 0
         while first < len(steps):
-            second_us = steps[first].end_us // _SECOND_US * _SECOND_US + _SECOND_US
+            end_us = steps[first].end_us
+            second_us = end_us - (end_us - self._origin_us) % _SECOND_US + _SECOND_US
             last = bisect_left(steps, second_us, first + 1, key=_END)
             # A step that overlaps the next is settled with the knowledge of that one.
             if following := self._following(last - 1):

@@ -22,7 +22,7 @@ from vllm_probe.formats.scheduler import Engine, SchedulerStep
 
 ID_KEY = bytes(range(16))
 # The monotonic clock at START_US.
-BOOT_US = 8_640_000_000_000
+BOOT_US = 8_640_000_400_000
 BLOCK_TOKENS = 16
 
 # The planted cases, as arguments of `simulate`. Times are in seconds from the start.

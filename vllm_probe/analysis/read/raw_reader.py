@@ -171,7 +171,8 @@ def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[St
         sql = f"SELECT step, 1000 * forward_ms FROM engine_steps WHERE {_OF_ENGINE}"
         return dict(database.connection.execute(sql, key._asdict()).fetchall())
 
-    ledger = Ledger(lambda step: forwards_us().get(step), engine.first_step, engine.has_sums)
+    offset_us = engine.offset_us or 0
+    ledger = Ledger(lambda n: forwards_us().get(n), engine.first_step, engine.has_sums, offset_us)
     samples = (
         f"SELECT * REPLACE (steady_us AS monotonic_us) FROM all_host_samples WHERE {_OF_ENGINE}"
     )
@@ -182,7 +183,7 @@ def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[St
             ledger.add_interruptions(of_stall(stall, recording.steady_us(stall)))
     arrivals = f"""
         SELECT began_us + queued_us, began_us, began_us + sent_us, time_unix_us, prompt_tokens
-        FROM (SELECT *, monotonic_us + {engine.offset_us or 0:d} AS began_us FROM all_requests)
+        FROM (SELECT *, monotonic_us + {offset_us:d} AS began_us FROM all_requests)
         WHERE {_OF_ENGINE}"""
     found = database.connection.execute(arrivals, key._asdict()).fetchall()
     ledger.add_arrivals(map(Arrival._make, found))
