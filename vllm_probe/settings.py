@@ -87,7 +87,8 @@ class Settings(BaseSettings):
         None,
         "a whole number from 0",
         "Print every Nth record to the server log; 0 for none. Unset: the first 1,000 steps, "
-        "then every 499th. Hand-flushed forwards always print. Files and metrics get all.",
+        "then every 499th. A call of bi100_profile_flush always prints. "
+        "Files and metrics get all.",
         ge=0,
     )
     detail_every: int = _variable(
@@ -116,7 +117,7 @@ class Settings(BaseSettings):
         "_STALL_MS",
         100,
         "a number from 1 to 3600000",
-        "Event-loop holds and GC pauses from this length are recorded.",
+        "Event-loop stalls and GC pauses from this length are recorded.",
         ge=1,
         le=3_600_000,
     )

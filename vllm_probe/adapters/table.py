@@ -298,8 +298,8 @@ PARSE_ARGUMENTS = _crashes(
     releases=_ALL,
 )
 SERVE_HTTP = _add(
-    "Event-loop holds",
-    "event-loop holds are not recorded",
+    "Event-loop stalls",
+    "event-loop stalls are not recorded",
     "uvicorn:Server.main_loop",
     releases=_ALL,
 )

@@ -67,7 +67,7 @@ class LiveLedger:
             self._ledger.add_interruptions(interruptions)
         if steps := self._ledger.settle(now_us - _POSTED_WITHIN_US):
             self._rollups.add(layout.SCHEDULER, steps)
-            self._metrics.count_steps(steps, self._flags)
+            self._metrics.count_steps(steps, self._flags, self.is_empty)
 
     def _forward_us(self, step: int) -> float | None:
         """One rank posts for each pipeline stage."""

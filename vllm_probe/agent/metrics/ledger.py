@@ -11,6 +11,7 @@ from vllm_probe.ledger.step import Step
 
 # Advice is for the last one to two periods of this length, as the alerts look back five minutes.
 _PERIOD_US = 150_000_000
+_ADVISE_EVERY_US = 10_000_000
 
 
 def count_totals(counters: Counters, totals: Totals, ranks: Ranks) -> None:
@@ -30,6 +31,7 @@ class LedgerMetrics:
         self._counters = counters
         self._ranks = None, None, dp_rank
         self._earlier, self._recent, self._since_us = Totals(), Totals(), 0
+        self._next_advice_us = 0
         self._shown: set[tuple[str, Labels]] = set()
         # Prometheus sees no increase in a series that begins above 0.
         counters.add("request_seconds_total", (), 0, self._ranks)
@@ -37,7 +39,7 @@ class LedgerMetrics:
             for kind in CAUSES:
                 counters.add(name, (kind,), 0, self._ranks)
 
-    def count_steps(self, steps: list[Step], flags: Flags) -> None:
+    def count_steps(self, steps: list[Step], flags: Flags, are_last: bool) -> None:
         totals = count_steps(Totals(), steps)
         count_totals(self._counters, totals, self._ranks)
         self._counters.add("step_seconds_total", (), totals.busy_us / 1e6, self._ranks)
@@ -45,7 +47,9 @@ class LedgerMetrics:
             self._earlier = self._recent if age_us < 2 * _PERIOD_US else Totals()
             self._recent, self._since_us = Totals(), steps[-1].end_us
         self._recent.merge(totals)
-        self._show_advice(flags)
+        if are_last or steps[-1].end_us >= self._next_advice_us:
+            self._next_advice_us = steps[-1].end_us + _ADVISE_EVERY_US
+            self._show_advice(flags)
 
     def _show_advice(self, flags: Flags) -> None:
         lately = Totals()

@@ -83,14 +83,16 @@ class _GroupsAlone(msgspec.Struct, gc=False):
 class Groups(dict[Kind, dict[int, Group]]):
     @classmethod
     def of_rollups(cls, rollups: Iterable[Rollup]) -> "Groups":
-        return cls.pooled(
-            {Kind(name, detail, rollup.source.pp_rank): own}
-            for rollup in rollups
-            if rollup.series == layout.RECORDS and not rollup.source.tp_rank
-            for name, phase in rollup.read(_GroupsAlone).phases.items()
-            for detail, own in ((False, phase.shapes), (True, phase.detail_shapes))
-            if own
-        )
+        total = cls()
+        for rollup in rollups:
+            if rollup.series == layout.RECORDS and not rollup.source.tp_rank:
+                for name, phase in rollup.read(_GroupsAlone).phases.items():
+                    for detail, own in ((False, phase.shapes), (True, phase.detail_shapes)):
+                        kind = Kind(name, detail, rollup.source.pp_rank)
+                        # Most hours have one rollup, whose groups need no copy.
+                        if own and total.setdefault(kind, own) is not own:
+                            total.add({kind: own})
+        return total
 
     @classmethod
     def pooled(cls, parts: Iterable[dict[Kind, dict[int, Group]]]) -> "Groups":

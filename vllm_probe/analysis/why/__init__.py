@@ -251,7 +251,7 @@ def _describe_step(step: Step) -> str:
 
 
 def _during(stalls: list[Stall], period: Period) -> list[Stall]:
-    """A period's event-loop holds and collections, longest first. The steps show slow forwards."""
+    """A period's event-loop stalls and collections, longest first. Steps show slow forwards."""
     during = [
         stall
         for stall in stalls

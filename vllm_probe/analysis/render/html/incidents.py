@@ -16,7 +16,7 @@ _MAX_STACKS = 3
 def stall_section(recording: Recording) -> str:
     rows = group(rename_by_cause(list(map(Found.of, recording.stalls)), recording))
     if not rows:
-        none = "No event-loop hold, long GC pause or sampled slow forward was recorded."
+        none = "No event-loop stall, long GC pause or sampled slow forward was recorded."
         unknown = "Stalls are saved in the launch folder, and none was given."
         return section(
             "stalls", "Stalls", paragraphs(none if recording.inputs.folders else unknown)

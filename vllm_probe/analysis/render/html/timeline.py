@@ -10,6 +10,7 @@ from vllm_probe.analysis.render.html.dots import Dot
 from vllm_probe.analysis.render.html.figures import MAX_PHASES
 from vllm_probe.analysis.render.html.markup import heading, shortened
 from vllm_probe.analysis.summary import Summary
+from vllm_probe.causes import CAUSES
 from vllm_probe.wording import (
     QUEUE_LIMITS,
     STEP_CAUSES,
@@ -34,9 +35,9 @@ _CAUSES = {
     "compile": (STEP_CAUSES["compile"], "amber"),
     "cold": (STEP_CAUSES["cold"], "grey"),
     "paused": (STEP_CAUSES["paused"], "grey"),
-    "unexplained": (STEP_CAUSES["unexplained"], "slate"),
     "unknown": ("not known", "grey"),
 }
+_CAUSES |= {kind: (cause.name, "slate") for kind, cause in CAUSES.items() if kind not in _CAUSES}
 # The same on every plot, so that their times line up.
 _MARGIN = {"l": 58, "r": 44, "t": 8, "b": 40}
 
