@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from operator import attrgetter
 
 WINDOW_S = 1.0
 # Each side goes first equally often, so that a drift cancels.
@@ -58,6 +59,7 @@ def register():
     if module := sys.modules.get("vllm.v1.engine.core"):
         engine = module.EngineCore
         step = switching(engine.step, "scheduler", SCHEDULER_METHODS)
+        step = switching(step, "scheduler.waiting", ("peek_request",))
         engine.step = noting_cpu_time(step, current_agent)
 
 
@@ -85,7 +87,7 @@ def switching(step, part, names):
     removed = {}
 
     def switched_step(self, *args):
-        methods = vars(getattr(self, part))
+        methods = vars(attrgetter(part)(self))
         if is_on(time.monotonic()):
             methods.update(removed)
             removed.clear()

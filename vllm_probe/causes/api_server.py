@@ -7,7 +7,7 @@ from vllm_probe.formats.totals import Cost, Totals
 from vllm_probe.wording import counted, duration
 
 # Huge prompts each keep a thread for seconds, so short ones need many more.
-_MIN_THREADS = 8
+_ENOUGH_THREADS = 8
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
@@ -31,11 +31,18 @@ def _before(cost: Cost, flags: Flags) -> Explanation:
         )
         for wait in cost.longest
     ]
-    advice = _more_servers(flags)
+    threads = flags.renderer_num_workers or 0
+    if threads >= _ENOUGH_THREADS:
+        advice = Advice(
+            f"The tokenizer already has {threads} threads, so more would hardly help. If the "
+            "prompts are short, give the API server more CPU."
+        )
     # With images, vLLM's cache of them is not safe for several threads in every release.
-    if (threads := flags.renderer_num_workers) and not flags.is_multimodal_model:
-        change = flags.change("renderer_num_workers", max(_MIN_THREADS, 2 * threads), "more CPU")
+    elif threads and not flags.is_multimodal_model:
+        change = flags.change("renderer_num_workers", _ENOUGH_THREADS, "more CPU")
         advice = Advice.to_try("so that short prompts need not wait to be tokenised", change)
+    else:
+        advice = _more_servers(flags)
     refuse = (
         "A huge prompt is tokenised whole even if it is truncated, so refuse those at a gateway."
     )

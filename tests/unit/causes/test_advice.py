@@ -141,6 +141,8 @@ def test_a_small_wait_for_a_cpu_does_not_hide_a_larger_cause():
         ({"renderer_num_workers": 1}, {"--renderer-num-workers": 8}),
         ({"renderer_num_workers": 4, "is_multimodal_model": True}, {"--api-server-count": 2}),
         ({"vllm_version": "0.11.2", "api_server_count": 2}, {"--api-server-count": 4}),
+        # What is left is the huge prompts' own time, which another restart would not shorten.
+        ({"renderer_num_workers": 8}, {}),
     ],
 )
 def test_a_wait_for_the_tokenizer_gets_more_threads_or_servers(flags, expected):
