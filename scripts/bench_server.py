@@ -24,23 +24,13 @@ sys.path[:0] = [str(SWITCH.parents[1]), str(SWITCH)]
 
 from probe_switch import WINDOW_S, is_on  # noqa: E402
 
+from scripts.paced import paced_server  # noqa: E402
 from tests.serving.server import API_KEY, ROOT, SMOLLM, Server  # noqa: E402
 
 STEP_MS = 3
 PROMPT, TOKENS = list(range(64)), 400
 WARM_UP_S = 8
 RESAMPLES = 400
-# As small as it can be, so that sampling takes a GPU's time and not a CPU's.
-SLEEPING_MODEL = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 1,
-    "vocab_size": 512,
-    "tie_word_embeddings": True,
-}
 
 
 def start_server(folder, options):
@@ -50,9 +40,7 @@ def start_server(folder, options):
     variables["BI100_PROFILE_DETAIL_EVERY"] = options.detail_every
     flags = ("--max-num-seqs", options.streams)
     if options.model == "sleeping":
-        (folder / "config.json").write_text(json.dumps(SLEEPING_MODEL))
-        flags += ("--load-format", "dummy", "--skip-tokenizer-init")
-        return Server("0.32", folder, str(folder), *flags, GPU_PACE_MS=STEP_MS, **variables)
+        return paced_server(folder, *flags, pace=STEP_MS, **variables)
     if options.model == "compiled":
         variables |= {"eager": False, "TORCH_COMPILE_DISABLE": None}
     return Server("0.32", folder, SMOLLM, *flags, **variables)

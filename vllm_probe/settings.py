@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from vllm_probe.formats.names import ALWAYS_TIMED
+from vllm_probe.formats.slo import parse_slo
 
 PREFIX = "BI100_PROFILE"
 
@@ -30,6 +31,11 @@ def _globs(value: str) -> str:
     if not all(re.fullmatch(r"[A-Za-z0-9_.*?!\[\]-]+", glob) for glob in globs):
         raise ValueError
     return ",".join(globs) or "*"
+
+
+def _targets(value: str) -> str:
+    parse_slo(value)
+    return value
 
 
 Switch = Annotated[bool, BeforeValidator(_switch)]
@@ -77,8 +83,8 @@ class Settings(BaseSettings):
         1024,
         "a whole number from 1",
         "Cap on the probe's files in that directory, in MB; [a small or full volume]"
-        "(formats.md#when-the-volume-fills) lowers it. Raw records go first, then a "
-        "failed launch's last minute, then rollups, and bundles last. Other files are never "
+        "(formats.md#when-the-volume-fills) lowers it. Raw records go first, then requests, "
+        "then a failed launch's last minute, then rollups, and bundles last. Other files are never "
         "touched.",
         ge=1,
     )
@@ -120,6 +126,13 @@ class Settings(BaseSettings):
         "Event-loop stalls and GC pauses from this length are recorded.",
         ge=1,
         le=3_600_000,
+    )
+    slo: Annotated[str, AfterValidator(_targets)] | None = _variable(
+        "_SLO",
+        None,
+        "targets in ms, such as ttft:2000,tpot:100,e2el:30000",
+        "Your [latency targets](plan.md#targets), or any of them. `summary`, `plan` and `report` "
+        "judge this launch by them.",
     )
     nccl_check: Switch = _variable(
         "_NCCL_CHECK", False, "0 or 1", "Measure the tensor-parallel all-reduce at start-up."

@@ -1,6 +1,7 @@
 """How figures, ranks, batches and causes are written. What is not known stays None."""
 
 import json
+import math
 from datetime import datetime, timedelta, timezone
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -19,6 +20,11 @@ def whole(number: float | None) -> str | None:
 
 def percent(share: float | None) -> str | None:
     return None if share is None else f"{share:.1%}"
+
+
+def percent_below(share: float) -> str:
+    """Rounded down, so that a share that falls short of a target never reads as that target."""
+    return f"{math.floor(round(1000 * share, 6)) / 10:g}%"
 
 
 def percent_change(new: float, base: float = 1) -> float:
@@ -53,6 +59,11 @@ def time_of_day(unix_us: int | None) -> str | None:
 def date_and_time(unix_us: int, *, seconds: bool = False) -> str:
     """Such as `2026-01-02 07:00`, in UTC."""
     return str(iso_time(unix_us))[: 19 if seconds else 16].replace("T", " ")
+
+
+def rate(per_s: float) -> str:
+    """So many a second, to two or three figures."""
+    return f"{per_s:,.{2 if per_s < 1 else 1 if per_s < 100 else 0}f}"
 
 
 def setting_value(value: object) -> str | None:

@@ -30,6 +30,8 @@ def seconds_until_on():
 
 
 def register():
+    if "SWITCH_TOTALS" not in os.environ:
+        return
     from vllm_probe.agent.agent import current_agent
     from vllm_probe.agent.thread import AgentThread
     from vllm_probe.stalls.loop import LoopWatch

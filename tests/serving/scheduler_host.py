@@ -42,7 +42,7 @@ NEWEST = hasattr(caches, "KVCacheGroup")
 DEFAULTS = {
     "blocks": 2000, "seqs": 64, "budget": 2048, "asynchronous": False, "stages": 1, "drafts": 0,
     "aborts": 0, "shared": 0, "broken": False, "active": None, "windows": 0, "blocked": False,
-    "upset": None, "unused_slots": False,
+    "upset": None, "unused_slots": False, "count": 30, "threshold": 0, "prefixes": 1, "chats": 0,
 }  # fmt: skip
 CASES = {
     "plain": {},
@@ -74,6 +74,24 @@ CASES = {
     "sleep async": {"upset": "sleep", "asynchronous": True},
     "reset": {"upset": "reset"},
 }
+# For the replay: longer, and with what else it models.
+_SHARING = {"shared": 96, "prefixes": 6, "chats": 0.3}
+_REPLAYED = {
+    "plain": {},
+    "chunked": {"budget": 64},
+    "threshold": {"budget": 128, "threshold": 48},
+    "few seqs": {"seqs": 4},
+    "prefixes": _SHARING,
+    "evicted prefixes": _SHARING | {"seqs": 2, "blocks": 70},
+    "few blocks": {"blocks": 40},
+    "few blocks chunked": {"blocks": 40, "budget": 64, "threshold": 48},
+    "few blocks and prefixes": _SHARING | {"blocks": 60},
+}
+CASES |= {
+    f"replay {name}{' async' * asynchronous}": own | {"count": 200, "asynchronous": asynchronous}
+    for name, own in _REPLAYED.items()
+    for asynchronous in (False, True)
+}
 UPSET_US = 2_000_000
 
 
@@ -100,6 +118,7 @@ class Engine:
         config.scheduler_config.max_num_seqs = self.seqs
         config.scheduler_config.max_num_batched_tokens = self.budget
         config.scheduler_config.max_num_scheduled_tokens = self.budget
+        config.scheduler_config.long_prefill_token_threshold = self.threshold
         config.scheduler_config.async_scheduling = self.asynchronous
         config.parallel_config.pipeline_parallel_size = self.stages
         config.cache_config.num_gpu_blocks = self.blocks
@@ -114,7 +133,8 @@ class Engine:
         self.requests, self.arrivals_us, self.chunks_us = {}, {}, defaultdict(list)
         self.counts = defaultdict(int, kv_tokens=config.cache_config.kv_cache_size_tokens)
         self.batches, self.prefill_ends, self.under_way, self.seen = [], {}, deque(), {}
-        self.due_us = deque(sorted(self.now_us + self.random.randrange(600_000) for _ in range(30)))
+        due_us = (self.random.randrange(20_000 * self.count) for _ in range(self.count))
+        self.due_us = deque(sorted(self.now_us + us for us in due_us))
         allocate = self.scheduler.kv_cache_manager.allocate_slots
 
         def count_refusals(*args, **kwargs):
@@ -195,9 +215,13 @@ class Engine:
         own = [self.random.randrange(10, 9999) for _ in range(self.random.choice((5, 20, 150)))]
         sampling = SamplingParams(max_tokens=self.random.choice((1, 10, 60)), ignore_eos=True)
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+        start = [3 + len(self.requests) * 7 % 11 % self.prefixes] * self.shared
+        if self.chats and self.random.random() < self.chats:
+            ended = [r for r in self.requests.values() if r.is_finished() and r.num_tokens < 290]
+            start = list(self.random.choice(ended[-5:]).all_token_ids) if ended else start
         self.arrivals_us[name] = arrival_us
         self.requests[name] = request = Request(
-            f"chatcmpl-{name}-0123abcd", [3] * self.shared + own, sampling, None,
+            f"chatcmpl-{name}-0123abcd", start + own, sampling, None,
             arrival_time=arrival_us / 1e6, block_hasher=hasher,
         )  # fmt: skip
         request.status = status
@@ -274,7 +298,8 @@ class Engine:
                 "last_token_us": chunks_us[-1] if chunks_us else None,
                 "gaps_us": [late - early for early, late in itertools.pairwise(chunks_us)],
             }
-        return {"requests": rows, "batches": self.batches, **self.counts}
+        options = {"threshold": self.threshold, "asynchronous": self.asynchronous}
+        return {"requests": rows, "batches": self.batches, **options, **self.counts}
 
 
 def run(config, options):

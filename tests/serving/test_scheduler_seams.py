@@ -3,9 +3,16 @@
 import json
 import subprocess
 
+import msgspec
 import pytest
 
 from tests.serving.server import ROOT, model_arguments, vllm_environment
+from vllm_probe.analysis.simulate.costs import EXPECTED, Curve, StepCosts
+from vllm_probe.analysis.simulate.outcome import Outcome
+from vllm_probe.analysis.simulate.recorded import served
+from vllm_probe.analysis.simulate.scheduler import Limits, Replay
+from vllm_probe.analysis.simulate.traffic import traffic_of
+from vllm_probe.formats.request import RequestRow
 
 PREEMPTING = ["few blocks", "few blocks async", "few blocks chunked", "drafts few blocks"]
 PIPELINES = ["pipeline", "pipeline async"]
@@ -19,7 +26,7 @@ UPSET_US = 2_000_000
 EVERY = [*PREEMPTING, *PIPELINES, *OTHERS]
 
 
-@pytest.fixture(scope="module", params=["0.35", pytest.param("0.32", marks=pytest.mark.extended)])
+@pytest.fixture(scope="module", params=["0.35", "0.32"])
 def cases(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scheduler")
     environment = vllm_environment(request.param, PYTHONPATH=ROOT, BI100_PROFILE=None)
@@ -203,3 +210,54 @@ def test_a_fault_turns_off_the_watch_alone_and_every_request_is_served(cases):
     case = cases["broken"]
     assert (case["off"], case["no_step_s"], case["steps"]) == (["scheduler"], None, [])
     assert {request["finish"] for request in case["truth"]["requests"].values()} == {"length"}
+
+
+def replay(case):
+    """The saved requests under the host's own costs. Returns the rows, and both sides' figures."""
+    rows = [msgspec.convert(row | {"sent_us": 0}, RequestRow) for row in case["requests"]]
+    rows.sort(key=lambda row: row.monotonic_us)
+    engine, truth, steps = case["engine"], case["truth"], []
+    limits = Limits(
+        *(engine[key] for key in ("max_num_batched_tokens", "max_num_seqs", "kv_blocks")),
+        engine["kv_block_tokens"],
+        truth["threshold"],
+        steps_at_once=1 + truth["asynchronous"],
+    )
+    curve = Curve([1], [5100], 0, 0, 0, token_us=100)
+    traffic = traffic_of(rows, limits.block_tokens, caching=True)
+    outcome = Replay(traffic, limits, StepCosts(curve, curve), EXPECTED, steps).run()
+    real = Outcome(list(map(served, rows)), other_gaps=[(us, 1) for us in gaps_us(case)[1]])
+    return msgspec.to_builtins(steps), outcome.figures(None), real.figures(None)
+
+
+@pytest.mark.parametrize("mode", ["", " async"])
+@pytest.mark.parametrize(
+    "name", ["plain", "chunked", "threshold", "few seqs", "prefixes", "evicted prefixes"]
+)
+def test_without_preemption_a_replay_has_the_same_batches_step_for_step(cases, name, mode):
+    case = cases[f"replay {name}{mode}"]
+    keys = "requests", "prefill_tokens", "decode_tokens", "decode_context", "prefill_attention"
+    replayed, real = (
+        [[step.get(key, 0) for key in (*keys, "running", "waiting")] for step in steps]
+        for steps in (replay(case)[0], case["steps"])
+    )
+    assert total(case["steps"], "preemptions") == 0
+    assert replayed == real
+
+
+@pytest.mark.parametrize("mode", ["", " async"])
+@pytest.mark.parametrize("name", ["few blocks", "few blocks chunked", "few blocks and prefixes"])
+def test_with_preemption_a_replay_has_the_same_figures(cases, name, mode):
+    case = cases[f"replay {name}{mode}"]
+    steps, replayed, real = replay(case)
+    assert total(steps, "preemptions") == pytest.approx(total(case["rows"], "preemptions"), rel=0.1)
+    assert total(steps, "preemptions") > 5
+    assert replayed.values[:4] == pytest.approx(real.values[:4], rel=0.02)
+
+
+def test_a_row_says_what_it_shares_even_where_the_cache_had_lost_that(cases):
+    roomy, small = (
+        cases[f"replay {name}"]["requests"] for name in ("prefixes", "evicted prefixes")
+    )
+    assert total(roomy, "shared_tokens") == pytest.approx(total(roomy, "cached_tokens"), rel=0.01)
+    assert total(small, "shared_tokens") > 1.5 * total(small, "cached_tokens") > 0

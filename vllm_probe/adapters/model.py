@@ -168,12 +168,12 @@ class ModelWatch:
             self._settings,
         )
         self._agent.log.info(seen.describe())
-        clock = self._recorder.device_clock
-        gpu_name = (
-            clock.cuda.get_device_name(clock.device) if isinstance(clock, CudaClock) else None
-        )
+        clock, gpu = self._recorder.device_clock, (None, None)
+        if isinstance(clock, CudaClock):
+            memory = clock.cuda.get_device_properties(clock.device).total_memory
+            gpu = clock.cuda.get_device_name(clock.device), memory
         self._agent.folder.put(
-            self._features.manifest, partial(self._agent.manifest.add_visibility, seen, gpu_name)
+            self._features.manifest, partial(self._agent.manifest.add_visibility, seen, *gpu)
         )
 
     def _graph_mode(self) -> str:

@@ -187,7 +187,7 @@ class Requests:
             row.end_us = now_us - row.monotonic_us
             row.output_tokens = followed.tokens = request.num_output_tokens
             row.finish = str(request.get_finished_reason())
-            self._exporter.keep_request(request.request_id, row)
+            self._exporter.keep_request(request.request_id, row, request.block_hashes)
         self.ended = []
 
 

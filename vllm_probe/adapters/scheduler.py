@@ -61,6 +61,13 @@ def _resumed(cached: Any) -> Collection[str]:
     return list(compress(cached.req_ids, getattr(cached, "resumed_from_preemption", ())))
 
 
+def _kv_bytes(cache: Any) -> int | None:
+    """Where a tensor has `layers`, all lie in one allocation, and each gives the size of that."""
+    tensors: Any = getattr(cache, "kv_cache_tensors", ())
+    sizes = [getattr(tensor, "size", 0) for tensor in tensors]
+    return (max(sizes) if sizes and hasattr(tensors[0], "layers") else sum(sizes)) or None
+
+
 def watch_scheduler(scheduler: Any, agent: Agent, random_suffix: bool) -> None:
     config, cache = scheduler.scheduler_config, scheduler.kv_cache_config
     groups = len(cache.kv_cache_groups)
@@ -79,6 +86,8 @@ def watch_scheduler(scheduler: Any, agent: Agent, random_suffix: bool) -> None:
         kv_block_tokens=scheduler.block_size,
         kv_tokens=getattr(scheduler.cache_config, "kv_cache_size_tokens", None) or kv_tokens,
         max_num_active_seqs=active if active and active < config.max_num_seqs else None,
+        kv_groups=groups,
+        kv_bytes=_kv_bytes(cache),
     )
     exporter = agent.start_engine(engine, partial(bare_id, random_suffix=random_suffix))
     SchedulerWatch(scheduler, exporter, agent.features.scheduler).attach()

@@ -280,7 +280,7 @@ _requests(
     _NO_REQUESTS,
     "vllm.v1.request:Request",
     fields="request_id arrival_time status num_tokens num_prompt_tokens num_computed_tokens "
-    "num_output_tokens get_finished_reason",
+    "num_output_tokens get_finished_reason block_hashes",
 )
 _requests(
     "a preempted request's wait is not seen to end",

@@ -18,6 +18,7 @@ from vllm_probe.agent.ledger import LiveLedger
 from vllm_probe.agent.metrics.engine import EngineMetrics
 from vllm_probe.agent.outputs import Outputs, encode_lines
 from vllm_probe.agent.peers import Member, Peers
+from vllm_probe.agent.prefixes import Hashes, SharedPrefixes
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
@@ -69,7 +70,8 @@ class EngineExporter:
         self._ledger = LiveLedger(engine, workers, peers, outputs)
         self._arrivals: deque[tuple[float, RequestRow]] = deque(maxlen=_MAX_QUEUED)
         self._steps: deque[SchedulerStep] = deque()
-        self._requests: deque[tuple[str, RequestRow]] = deque()
+        self._requests: deque[tuple[str, RequestRow, Hashes]] = deque()
+        self._prefixes = SharedPrefixes(engine.kv_block_tokens)
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
         self._next_batch_s: float | None = None
         # Rows that were dropped are from after this moment.
@@ -109,9 +111,9 @@ class EngineExporter:
         """`arrival_s` is vLLM's time of arrival, exactly as the API server gave it."""
         self._arrivals.append((arrival_s, row))
 
-    def keep_request(self, engine_id: str, row: RequestRow) -> None:
+    def keep_request(self, engine_id: str, row: RequestRow, blocks: Hashes) -> None:
         if len(self._requests) < _MAX_QUEUED:
-            self._requests.append((engine_id, row))
+            self._requests.append((engine_id, row, blocks))
         else:
             self._dropped[layout.REQUESTS] += 1
         self._note_work()
@@ -158,9 +160,13 @@ class EngineExporter:
             self._last_end_us = steps[-1].monotonic_us + steps[-1].elapsed_us
             metrics.run(partial(self._metrics.count_steps, steps))
         for ended in _take(self._requests):
-            rows = [row for _, row in ended]
-            for engine_id, row in ended:
+            rows = [row for _, row, _ in ended]
+            for engine_id, row, blocks in ended:
                 row.id = hash_id(self._bare_id(engine_id), self._key)
+                # With several groups, vLLM's hashes may be of smaller blocks than the scheduler's.
+                if self.engine.kv_groups == 1:
+                    self._features.prefixes.run(partial(self._prefixes.describe, row, blocks))
+                    give_way()
             ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
             self._folder.append(layout.REQUESTS, encode_lines(rows), ends)
         if not (self._levels[_AWAITED] or self.in_wait):

@@ -53,6 +53,7 @@ class Features:
         self.exporter = Feature("exporter", report)
         self.scheduler = Feature("scheduler", report)
         self.ledger = Feature("ledger", report)
+        self.prefixes = Feature("prefixes", report)
         self.rollups = Feature("rollups", report)
         self.host = Feature("host", report)
         self.batch = Feature("batch", report)

@@ -40,10 +40,13 @@ class Manifest:
         if not self._read(folder):
             self._write(folder)
 
-    def add_visibility(self, visibility: Visibility, gpu_name: str | None, folder: Path) -> None:
+    def add_visibility(
+        self, visibility: Visibility, gpu_name: str | None, gpu_bytes: int | None, folder: Path
+    ) -> None:
         """A worker adds what only it knows. The flags stay as the front end had them."""
         self._read(folder)
         self._launch.visibility, self._launch.gpu_name = visibility, gpu_name
+        self._launch.gpu_bytes = gpu_bytes
         self._launch.run = self._identity.run.partition(".")[0]
         self._write(folder)
 

@@ -27,8 +27,6 @@ _LAST_MINUTE_S = 60
 # Something written this recently may still have a writer.
 _IN_USE_S = 60
 
-# Rollups may take this much of the cap. The rest is for recent raw records, and for failures.
-_HISTORY_SHARE = 0.5
 _KEPT_SHARE_OF_MARGIN = 0.25
 # Pruning frees a little more than the margin, or the next write would ask for it again.
 _AHEAD = 1.125
@@ -69,9 +67,15 @@ class _Worth(IntEnum):
 
     ABANDONED_DRAFT = 0
     ORDINARY = 1
-    EVIDENCE = 2
-    HISTORY = 3
-    BUNDLE = 4
+    # With the rollups, these are enough to replay a past peak.
+    REQUESTS = 2
+    EVIDENCE = 3
+    HISTORY = 4
+    BUNDLE = 5
+
+
+# These may take so much of the cap. The rest is for recent raw records, and for failures.
+_SHARES = {_Worth.HISTORY: 0.5, _Worth.REQUESTS: 0.2}
 
 
 class _Removable(NamedTuple):
@@ -100,7 +104,7 @@ def pruned_size(cap_bytes: int) -> int:
 
 
 class Retention:
-    """Deletes raw records, then failures' evidence, then rollups, then bundles; the oldest first.
+    """Deletes raw records, requests, failures' evidence, rollups, then bundles; the oldest first.
 
     Use it from one thread. Other processes may write and prune in the directory meanwhile.
     """
@@ -122,7 +126,7 @@ class Retention:
         for period_s, age_s in AGES_S.items():
             self._coarsen(current, period_s, age_s)
         for period_s in AGES_S:
-            if self._history_excess() > 0:
+            if self._excess(_Worth.HISTORY) > 0:
                 self._coarsen(current, period_s, -math.inf)
 
         listings = self._listings.values()
@@ -130,10 +134,12 @@ class Retention:
         if excess <= 0:
             return
         files = sorted(file for listing in listings for file in listing.removable)
-        history = [file for file in files if file.worth is _Worth.HISTORY]
-        too_old = self._delete_first(history, min(excess, self._history_excess()))
-        excess -= sum(file.size for file in too_old)
-        self._delete_first([file for file in files if file not in too_old], excess)
+        for worth in _SHARES:
+            own = [file for file in files if file.worth is worth]
+            too_old = self._delete_first(own, min(excess, self._excess(worth)))
+            excess -= sum(file.size for file in too_old)
+            files = [file for file in files if file not in too_old]
+        self._delete_first(files, excess)
 
     def _room_bytes(self) -> float:
         """The size at which the directory leaves the volume its margin.
@@ -160,10 +166,10 @@ class Retention:
                 self._delete(file.path)
             del self._listings[folder]
 
-    def _history_excess(self) -> float:
+    def _excess(self, worth: _Worth) -> float:
         files = (file for listing in self._listings.values() for file in listing.removable)
-        size = sum(file.size for file in files if file.worth is _Worth.HISTORY)
-        return size - _HISTORY_SHARE * self._max_bytes
+        size = sum(file.size for file in files if file.worth is worth)
+        return size - _SHARES[worth] * self._max_bytes
 
     def _coarsen(self, current: Path, period_s: int, age_s: float) -> None:
         full_bytes, changed = full_file_bytes(layout.ROLLUPS, self._cap_bytes), False
@@ -262,7 +268,9 @@ def _rank_files(
             near = any(began <= at and written >= at - _LAST_MINUTE_S for at in failures)
             # A name with no number in it is the file that its process is writing.
             if ended or len(path.suffixes) > 1:
-                yield _Worth.EVIDENCE if near else _Worth.ORDINARY, written, path
+                is_requests = path.name.startswith(f"{layout.REQUESTS}-")
+                worth = _Worth.REQUESTS if is_requests else _Worth.ORDINARY
+                yield _Worth.EVIDENCE if near else worth, written, path
             began = written
     others = files.keys() - series
     has_rollups = any(_matches(path, _ROLLUPS) for path in others)

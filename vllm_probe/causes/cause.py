@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_probe.causes.finding import Change
+from vllm_probe.causes.finding import UNTESTED, Change
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats.totals import Totals
 
@@ -22,7 +22,7 @@ class Advice(NamedTuple):
         first = changes[0]
         verb = "Leave out" if first.value is False else "Try" if first.value else "Raise"
         named = " with ".join(map(str, changes))
-        return cls(f"{verb} {named}, {aim}. The price: {first.price}.", changes)
+        return cls(f"{verb} {named}, {aim}. {UNTESTED} The price: {first.price}.", changes)
 
 
 class Explanation(NamedTuple):

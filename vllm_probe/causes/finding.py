@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_probe.causes.prediction import Prediction
+
+UNTESTED = "Its effect is untested."
+
 Setting = bool | int | float | str
 
 
@@ -16,7 +20,7 @@ class Change:
     value: Setting | None
     price: str
     # What a replay says that it will do. None if it has not been tested.
-    predicted: str | None = None
+    predicted: Prediction | None = None
 
     def undoes(self, other: "Change") -> bool:
         """Whether the two move one flag in opposite directions."""

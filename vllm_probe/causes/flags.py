@@ -81,3 +81,7 @@ class Flags(msgspec.Struct, omit_defaults=True):
 
 def option(name: str) -> str:
     return _OPTIONS.get(name) or "--" + name.replace("_", "-")
+
+
+# Each field's name, by its flag.
+NAMES = {option(name): name for name in Flags.__struct_fields__}

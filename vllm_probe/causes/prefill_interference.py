@@ -40,14 +40,14 @@ def _smaller_chunks(cost: Cost, flags: Flags) -> Advice:
     if tokens == math.inf:
         return Advice(f"Lower --max-num-batched-tokens. The price: {_PRICE}.")
     floor = max(
-        _MIN_CHUNK_ON_GPU if flags.on_gpu else _MIN_CHUNK_ON_CPU,
+        smallest_chunk(flags),
         cost.mean("floor_tokens") or 0,
         # The decoding requests take their share of a step first.
         2 * (cost.mean("running") or 0),
         (flags.kv_block_tokens or 0) * (flags.mamba_cache_mode == "align"),
     )
     chunk = 2 ** max(math.ceil(math.log2(floor)), int(math.log2(max(tokens / 4, 1))))
-    name = _flag_for(chunk, flags)
+    name = flag_for(chunk, flags)
     chunk = max(chunk, (flags.max_num_seqs or 0) * (name == "max_num_batched_tokens"))
     if 1.5 * chunk > tokens:
         return Advice(
@@ -60,7 +60,11 @@ def _smaller_chunks(cost: Cost, flags: Flags) -> Advice:
     return Advice.to_try("to cut long prompts into shorter steps", *changes)
 
 
-def _flag_for(chunk: int, flags: Flags) -> str:
+def smallest_chunk(flags: Flags) -> int:
+    return _MIN_CHUNK_ON_GPU if flags.on_gpu else _MIN_CHUNK_ON_CPU
+
+
+def flag_for(chunk: int, flags: Flags) -> str:
     """vLLM refuses a budget below --max-num-seqs. Drafts and images need room in it too."""
     budget, in_a_step = flags.max_num_batched_tokens or 0, flags.max_num_scheduled_tokens
     needs_room = flags.is_multimodal_model or flags.speculative_method

@@ -17,6 +17,7 @@ from vllm_probe.cli.doctor import doctor
 from vllm_probe.cli.explain import explain
 from vllm_probe.cli.fleet import fleet
 from vllm_probe.cli.nccl_check import nccl_check
+from vllm_probe.cli.plan import PLAN_SETTINGS, plan
 from vllm_probe.cli.serve_metrics import serve_metrics
 from vllm_probe.cli.stalls import stalls
 from vllm_probe.cli.summary import summary
@@ -50,6 +51,7 @@ def _options(
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Why is it slow?": [summary, why, top, stalls, capture],
+    "How much can it take, and what will a flag do?": [plan],
     "Why did it fail?": [explain],
     "What changed, and which replica differs?": [compare, fleet],
     "Export": [report, trace, export],
@@ -57,7 +59,8 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 }
 for question, commands in _COMMANDS.items():
     for command in commands:
-        app.command(rich_help_panel=question)(command)
+        settings = PLAN_SETTINGS if command is plan else None
+        app.command(rich_help_panel=question, context_settings=settings)(command)
 
 
 def main() -> None:

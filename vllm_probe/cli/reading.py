@@ -1,8 +1,9 @@
 """What the commands that read records share: their options, and loading with a progress bar."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from vllm_probe.analysis.read.recording import Progress
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.traces.fold import Fold
+    from vllm_probe.formats.slo import Slo
 
 Phase = Annotated[str | None, typer.Option(help="Only this phase, such as decode.")]
 Rank = Annotated[int | None, typer.Option(min=0, max=255, help="Only this tensor-parallel rank.")]
@@ -27,6 +29,28 @@ Since = Annotated[
     ),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Up to this time.")]
+Targets = Annotated[
+    str | None,
+    typer.Option(
+        "--slo",
+        envvar="BI100_PROFILE_SLO",
+        metavar="TARGETS",
+        help="Latency targets in ms: any of ttft:2000,tpot:100,e2el:30000.",
+    ),
+]
+
+
+def targets(text: str | None) -> "Slo | None":
+    """Raises InputError for what is not a list of targets."""
+    from vllm_probe.analysis.read.errors import InputError
+    from vllm_probe.formats.slo import parse_slo
+
+    try:
+        return None if text is None else parse_slo(text)
+    except ValueError as error:
+        raise InputError(
+            f"--slo or BI100_PROFILE_SLO: {error}. Give any of ttft:2000,tpot:100,e2el:30000."
+        ) from None
 
 
 @contextmanager
@@ -54,6 +78,17 @@ def progress_bar() -> Iterator["Progress | None"]:
             bar.update(task, completed=done, total=total, description=stage)
 
         yield show
+
+
+@contextmanager
+def counter(description: str) -> Iterator[Callable[[], object]]:
+    """On a terminal, a bar for work of unknown length. Call what this gives after each part."""
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    columns = "{task.description}", BarColumn(), "{task.completed:.0f} done", TimeElapsedColumn()
+    output = terminal.console(stderr=True)
+    with Progress(*columns, console=output, transient=True, disable=not output.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(description, total=None))
 
 
 def traces(paths: Sequence[str], selection: "Selection | None" = None) -> "Fold | None":

@@ -16,6 +16,7 @@ def summary(
     rank: reading.Rank = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    slo: reading.Targets = None,
     as_json: console.AsJson = False,
     details: Annotated[
         bool, typer.Option("--details", help="Show every cause in full, and all the tables.")
@@ -40,7 +41,8 @@ def summary(
         show_fold(folded, as_json)
         return
     with reading.workspace() as (database, progress):
-        result, recording = summarize_paths(database, paths, selection, progress, layers)
+        targets = reading.targets(slo)
+        result, recording = summarize_paths(database, paths, selection, progress, layers, targets)
     if as_json:
         console.print_json(result.as_json())
     # Hand-placed timers and these options ask where the time went, which only the tables say.

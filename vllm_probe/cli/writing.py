@@ -23,6 +23,7 @@ def report(
     rank: reading.Rank = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    slo: reading.Targets = None,
 ) -> None:
     """Write one HTML page, with plots, that works offline."""
     from vllm_probe.analysis.history.summary import summarize_paths
@@ -37,7 +38,7 @@ def report(
 
     with console.input_errors():
         check_output(paths, output)
-        script = plotly_script()
+        script, targets = plotly_script(), reading.targets(slo)
     selection = Selection(phase, rank, since, until)
     folded = reading.traces(paths, selection)
     with reading.workspace() as (database, progress):
@@ -45,7 +46,9 @@ def report(
             if folded:
                 page, notes = render_fold(folded, script), folded.notes
             else:
-                summary, recording = summarize_paths(database, paths, selection, progress)
+                summary, recording = summarize_paths(
+                    database, paths, selection, progress, slo=targets
+                )
                 page, notes = render(summary, recording, paths, script), recording.notes
         except NoRecordsError:
             if not (failed_start := render_failed_start(paths)):

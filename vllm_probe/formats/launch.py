@@ -39,8 +39,9 @@ class Launch(Saved):
     settings: dict[str, Any]
     # None until a worker has loaded the model.
     visibility: Visibility | None = None
-    # The name of the first worker's GPU.
+    # The name and the memory of the first worker's GPU.
     gpu_name: str | None = None
+    gpu_bytes: int | None = None
     # On Ray's other nodes: the host of `vllm serve`. Only its folder says how the launch ended.
     head_host: str | None = None
 

@@ -43,6 +43,12 @@ class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
     # The start and end of each wait that a preemption caused: from its last token, or from the
     # preemption if it had none, to its next token or its end.
     preempted_us: tuple[tuple[Count, Count], ...] = ()
+    # Its place among the engine's ended requests, from 1. Left out if the prefix cache is off.
+    number: int | None = None
+    # The earlier request that first had its longest known start, and the length of that start.
+    # It says so whether or not the cache still held those tokens.
+    shares_with: int | None = None
+    shared_tokens: Count = 0
 
 
 def without_prefix(request_id: str) -> str:

@@ -166,6 +166,24 @@ class Steps(msgspec.Struct, omit_defaults=True, gc=False):
     worst: list[Worst] = []
 
 
+class StepSums(msgspec.Struct, array_like=True, gc=False):
+    """Sums over an engine's steps of about one size. A replay's costs are fitted to these."""
+
+    count: int = 0
+    us: int = 0
+    decode_tokens: int = 0
+    decode_context: int = 0
+    prefill_tokens: int = 0
+    prefill_attention: int = 0
+
+
+class SizedSteps(Steps, omit_defaults=True, gc=False):
+    """All that is saved of them. Most readers decode only `Steps`, which is quicker."""
+
+    # By ledger/sizes.py's key.
+    sizes: dict[int, StepSums] = {}
+
+
 class HostTimes(msgspec.Struct, omit_defaults=True, gc=False):
     """How the host treated a serving thread while it had work."""
 
@@ -206,11 +224,11 @@ class ApiDelays(msgspec.Struct, omit_defaults=True, gc=False):
     ledger: Totals = field(default_factory=Totals)
 
 
-Summed = TypeVar("Summed", Forwards, Steps, HostTimes, Gpus, ApiDelays)
+Summed = TypeVar("Summed", Forwards, Steps, SizedSteps, HostTimes, Gpus, ApiDelays)
 _Format = TypeVar("_Format", bound=msgspec.Struct)
 TOTALS: dict[str, type[Any]] = {
     layout.RECORDS: Forwards,
-    layout.SCHEDULER: Steps,
+    layout.SCHEDULER: SizedSteps,
     layout.HOST: HostTimes,
     layout.GPU: Gpus,
     layout.DELIVERIES: ApiDelays,

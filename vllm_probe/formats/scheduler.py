@@ -93,3 +93,7 @@ class Engine(Saved):
     kv_tokens: int | None = None
     # Where --max-num-active-seqs admits fewer than `max_num_seqs`, and so is what that limit means.
     max_num_active_seqs: int | None = None
+    # Above 1 for a model whose layers keep different amounts of context.
+    kv_groups: int | None = None
+    # The KV cache's size on one rank.
+    kv_bytes: int | None = None

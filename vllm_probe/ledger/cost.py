@@ -5,7 +5,7 @@ reads. Steps with a prefill run other kernels, so they have prices of their own.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import log2
 from operator import mul
@@ -181,16 +181,25 @@ class RunningCosts:
 
 
 def _fit(samples: list[Sample]) -> Prices | None:
-    """Least squares on relative errors, with no negative price, and outliers weighted down."""
     samples.sort(key=lambda sample: -sample[0].size)
     largest = _size_known_from(samples)
     if largest is None:
         return None
-    samples = [sample for sample in samples if sample[0].size <= largest]
-    works, times, counts = zip(*samples, strict=True)
-    columns = [(1.0,) * len(works), *zip(*works, strict=True)]
-    used = [number for number, column in enumerate(columns) if any(column)]
-    columns = [columns[number] for number in used]
+    works, times, counts = zip(*(each for each in samples if each[0].size <= largest), strict=True)
+    (fixed, *of_work), separable = fit_prices([(1.0, *work) for work in works], times, counts)
+    return Prices(fixed, tuple(of_work), works[-1].size, largest, separable)
+
+
+def fit_prices(
+    rows: Sequence[Sequence[float]], times: Sequence[float], counts: Sequence[float]
+) -> tuple[list[float], bool]:
+    """The price of each of the rows' terms, and whether the rows tell the terms apart.
+
+    It is least squares on relative errors, with no negative price, and outliers weighted down.
+    """
+    terms = list(zip(*rows, strict=True))
+    used = [number for number, column in enumerate(terms) if any(column)]
+    columns = [terms[number] for number in used]
     # The first pass has no fit to go by. Weights of 1 / time² keep slow steps from pulling it.
     floor = sorted(times)[len(times) // 5]
     weights = [count / max(time, floor) ** 2 for time, count in zip(times, counts, strict=True)]
@@ -206,10 +215,9 @@ def _fit(samples: list[Sample]) -> Prices | None:
     misses = sorted(abs(time / fit - 1) for time, fit in zip(times, fitted, strict=True))
     # For normal noise, 1.5 times the median miss is its deviation.
     noise = max(_MIN_NOISE, 1.5 * misses[len(misses) // 2])
-    independent = min(len(samples) - len(columns), _MAX_INDEPENDENT)
+    independent = min(len(rows) - len(columns), _MAX_INDEPENDENT)
     separable = independent > 0 and noise * max(errors) <= _MAX_TERM_ERROR * independent**0.5
-    fixed, *of_work = (prices[used.index(n)] if n in used else 0.0 for n in range(5))
-    return Prices(fixed, tuple(of_work), works[-1].size, largest, separable)
+    return [prices[used.index(n)] if n in used else 0.0 for n in range(len(terms))], separable
 
 
 def _size_known_from(largest_first: list[Sample]) -> float | None:
@@ -221,7 +229,7 @@ def _size_known_from(largest_first: list[Sample]) -> float | None:
 
 
 def _solve(
-    columns: list[tuple[float, ...]], times: tuple[float, ...], weights: list[float]
+    columns: list[tuple[float, ...]], times: Sequence[float], weights: list[float]
 ) -> tuple[list[float], list[float]]:
     """Each column's price, and how much noise in one step would move that term, as shares.
 

@@ -3,8 +3,9 @@
 from operator import attrgetter
 
 from vllm_probe.formats import layout
-from vllm_probe.formats.rollup import Source, Steps
+from vllm_probe.formats.rollup import SizedSteps, Source
 from vllm_probe.ledger.counting import count_steps
+from vllm_probe.ledger.sizes import count_sizes
 from vllm_probe.ledger.step import Step
 from vllm_probe.rollups.roller import Roller
 
@@ -16,7 +17,7 @@ _SUMMED = (
 
 class StepRoller(Roller[Step]):
     series = layout.SCHEDULER
-    _totals: Steps
+    _totals: SizedSteps
 
     @staticmethod
     def position(step: Step) -> int:
@@ -57,3 +58,4 @@ class StepRoller(Roller[Step]):
         for name in _SUMMED:
             setattr(totals, name, getattr(totals, name) + sum(map(attrgetter(name), rows)))
         count_steps(totals.ledger, steps)
+        count_sizes(totals.sizes, steps)

@@ -10,15 +10,19 @@ from vllm_probe.analysis.read.engine import make_host_samples
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History, Part, as_selection, extent
 from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import Progress, Recording, load
 from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.read.selection import Period, Selection, Window
 from vllm_probe.analysis.read.spans import Span, Spans
-from vllm_probe.analysis.summary import Summary, incidents, summarize
+from vllm_probe.analysis.simulate.advice import tested, worst_moment_us
+from vllm_probe.analysis.simulate.targets import slo_of
+from vllm_probe.analysis.summary import Summary, incidents, summarize, targets
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import MINUTE_S
+from vllm_probe.formats.slo import Slo
 
 # Rollups do not hold all that a summary shows. The rest is from about so many last records.
 _RECENT_RECORDS = 20_000
@@ -61,6 +65,7 @@ def summarize_paths(
     selection: Selection,
     progress: Progress | None = None,
     layers: int | None = None,
+    slo: Slo | None = None,
 ) -> tuple[Summary, Recording]:
     """The summary, and the raw records that went into it."""
     history = History(paths)
@@ -71,7 +76,14 @@ def summarize_paths(
     else:
         recording = load_part(database, part, progress)
         summary = summarize(recording, layers)
-    return replace(summary, trend=trend.section(history, part)), recording
+    slo = slo_of(part.inputs, slo)
+    met = targets.section(part.inputs, part.period, slo)
+    summary = replace(summary, trend=trend.section(history, part), targets=met)
+    if met.data.are_met or part.reason:
+        return summary, recording
+    around_us = worst_moment_us(raw_reader(recording).totals)
+    found = tested(summary.delays.findings, part.inputs, part.period, slo, around_us)
+    return replace(summary, delays=replace(summary.delays, findings=found)), recording
 
 
 def _summarize_rollups(part: Part, recording: Recording) -> Summary:

@@ -102,7 +102,7 @@ def _read_files(folder: Path) -> tuple[Saved, list[str]]:
 def completed(inputs: Inputs, folder: Path, saved: Saved) -> list[Rollup]:
     """The saved rollups, and those of the raw rows that they leave out."""
     rollups = [rollup for own in saved.values() for rollup in own]
-    raw = _raw_files(inputs, folder)
+    raw = raw_files(inputs, folder)
     for process, series in sorted(key for key in raw.keys() | saved.keys() if key[1] in _ROLLERS):
         own = saved.get((process, series), [])
         edges = [-1, *(edge for rollup in own for edge in (rollup.after, rollup.last)), math.inf]
@@ -116,7 +116,7 @@ def completed(inputs: Inputs, folder: Path, saved: Saved) -> list[Rollup]:
 def raw_positions(inputs: Inputs, folder: Path) -> dict[tuple[str, str], tuple[int, int]]:
     """The first and last position of the unbroken run of raw rows that each process ends with."""
     positions = {}
-    for (process, series), files in _raw_files(inputs, folder).items():
+    for (process, series), files in raw_files(inputs, folder).items():
         if series in _NUMBERED:
             numbers = [int(m[1]) for path in files if (m := _FILE_NUMBER.search(path.name))]
             start = max(
@@ -138,7 +138,7 @@ def _process(path: Path) -> str:
     return match[0] if (match := _PROCESS.match(name)) else name
 
 
-def _raw_files(inputs: Inputs, folder: Path) -> Files:
+def raw_files(inputs: Inputs, folder: Path) -> Files:
     own = Inputs([folder], left_out=inputs.left_out)
     return {
         (process, series): list(paths)
@@ -180,7 +180,7 @@ def _roll_files(
                 rows = []
     # A folder may hold a copy of a file.
     if rows := sorted({row.step: row for row in rows}.values(), key=attrgetter("step")):
-        rolling.add(settle(rows, raw, _parse))
+        rolling.add(settle(rows, raw, parse_row))
     return rolling.finish()
 
 
@@ -225,7 +225,7 @@ class _Rolling:
 
     def rows(self, lines: list[bytes]) -> Iterator[Any]:
         for line in lines:
-            row = _parse(self._series, line)
+            row = parse_row(self._series, line)
             if isinstance(row, Record):
                 row = self._forward(row)
             # The monitor saves another process's suspension in its own file.
@@ -252,7 +252,7 @@ def _are_valid(regions: dict[str, Region]) -> bool:
     return bool(regions)
 
 
-def _parse(series: str, line: bytes) -> Any:
+def parse_row(series: str, line: bytes) -> Any:
     """None for a line that is torn or invalid."""
     try:
         if series == layout.RECORDS:
@@ -268,7 +268,7 @@ def _parse(series: str, line: bytes) -> Any:
 
 
 def _position(series: str, line: bytes) -> int | None:
-    row = _parse(series, line)
+    row = parse_row(series, line)
     if isinstance(row, Record):
         return row.forward_index
     if isinstance(row, SchedulerStep):

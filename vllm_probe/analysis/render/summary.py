@@ -52,11 +52,12 @@ def show_brief(summary: Summary) -> None:
 def show_details(summary: Summary) -> None:
     terminal.paragraph(summary.verdict, _STYLES[summary.healthy])
     show_section(summary.latency)
+    show_section(summary.targets)
     causes = [part for each in enumerate(summary.problems, 1) for part in _in_full(*each)]
     _show(_spaced(causes and [_CAUSES, *causes]))
     _show(_spaced([_Paragraph(finding.text, prefix="* ") for finding in summary.facts]))
     _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data.notes]))))
-    for section in summary.sections_except(summary.scope, summary.latency):
+    for section in summary.sections_except(summary.scope, summary.latency, summary.targets):
         show_section(section)
 
 
@@ -72,7 +73,7 @@ def _latency(summary: Summary) -> list[_Paragraph]:
         f"longest {duration(each.max_ms)}."
         for name, each in summary.latency.data.named()
     ]
-    return list(map(_Paragraph, [*waits, *summary.latency.lines]))
+    return list(map(_Paragraph, [*waits, *summary.latency.lines, *summary.targets.lines]))
 
 
 def _in_full(number: int, finding: Finding) -> list[_Paragraph]:

@@ -5,8 +5,10 @@ and the page only lay those out, so they cannot disagree.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from msgspec import to_builtins
 
 from vllm_probe.analysis.read.costs import fit_costs
 from vllm_probe.analysis.read.raw_reader import raw_reader
@@ -29,6 +31,7 @@ from vllm_probe.analysis.summary import (
     scheduler,
     scope,
     slow_steps,
+    targets,
     timer_lines,
 )
 from vllm_probe.analysis.summary.section import Section
@@ -78,6 +81,7 @@ class Summary:
 
     scope: Section[scope.Scope]
     latency: Section[latency.Latency]
+    targets: Section[targets.Targets] = field(default_factory=lambda: Section(targets.Targets()))
     delays: Section[delays.DelaysData]
     # history/trend.py makes it.
     trend: Section[Any] = field(default_factory=lambda: Section({"trend": None}))
@@ -104,6 +108,11 @@ class Summary:
     @property
     def findings(self) -> list[Finding]:
         found = [finding for section in vars(self).values() for finding in section.findings]
+        if self.targets.data.are_met:
+            found = list(map(targets.without_restart, found))
+        # A missed target is a problem of its own only where nothing explains it.
+        elif any(finding.problem and finding.kind != "slo" for finding in found):
+            found = [finding for finding in found if finding.kind != "slo"]
         return sorted(found, key=urgency)
 
     @property
@@ -140,6 +149,8 @@ class Summary:
         if not (self.healthy and self.delays.data.delays):
             lacks = "has only some" if self.scope.data.sampled else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
+        if self.targets.data.are_met:
+            return "Healthy: the server meets its targets, so it needs no restart."
         costs = self.delays.data.delays.cost_s
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
             names = " or ".join(filter(None, (", ".join(unseen[:-1]), unseen[-1])))
@@ -153,7 +164,7 @@ class Summary:
         return replace(self, incidents=replace(self.incidents, findings=own)).verdict
 
     def as_json(self) -> dict[str, Any]:
-        found = [asdict(finding) for finding in self.findings]
+        found = to_builtins(self.findings)
         data = {key: value for each in vars(self).values() for key, value in each.as_json().items()}
         return {"verdict": self.verdict, "healthy": self.healthy, "findings": found} | data
 

@@ -7,7 +7,7 @@ import msgspec
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.causes.finding import Change, Finding
+from vllm_probe.causes.finding import UNTESTED, Change, Finding
 from vllm_probe.formats.releases import Releases, release_has, release_of
 from vllm_probe.wording import percent, whole
 
@@ -209,5 +209,5 @@ def _host_bound(text: str, decoding: _Decoding, recording: Recording) -> Finding
             "structured output or a logits processor. `vllm-probe trace` shows the gaps."
         )
         return Finding("bound", text, advice=advice, headline=_HEADLINE)
-    advice += f" The price: {change.price}."
+    advice += f" {UNTESTED} The price: {change.price}."
     return Finding("bound", text, advice=advice, changes=[change], headline=_HEADLINE)

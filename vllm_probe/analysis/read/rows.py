@@ -1,0 +1,89 @@
+"""A period's requests and settled steps as plain rows, from only the files that hold them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from vllm_probe.analysis.read.blocks import Damage
+from vllm_probe.analysis.read.engine import read_saved_blocks
+from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.rollups import parse_row, raw_files
+from vllm_probe.analysis.read.selection import ALL_TIME, LAST_US, Period
+from vllm_probe.analysis.read.spans import Spans, ends_before
+from vllm_probe.analysis.read.unsaved_steps import settle
+from vllm_probe.formats import layout
+from vllm_probe.formats.request import RequestRow
+from vllm_probe.ledger.step import Step
+
+# More take over three seconds and 300 MB to read.
+MAX_REQUESTS = 500_000
+# A step's tokens are stamped while it is handled, so at most this long before its end.
+_STAMPED_WITHIN_US = 2000
+_MAX_LENGTH_US = 10**12
+
+
+def _near(inputs: Inputs, period: Period) -> Inputs:
+    return inputs if period == ALL_TIME else Spans(inputs).keeping(lambda s: s.overlaps(period))
+
+
+def _rows(inputs: Inputs, series: str, period: Period) -> Iterator[list[Any]]:
+    """Each file's rows that began in a period, the newest file first."""
+    for path in reversed(inputs.series(series)):
+        yield [
+            row
+            for block in read_saved_blocks(path, Damage())
+            # Requests are written as they end, so they alone are not in order.
+            if series == layout.REQUESTS or not ends_before(block, period.first_us)
+            for line in block.splitlines()
+            if (row := parse_row(series, line))
+            and period.first_us <= row.time_unix_us <= period.last_us
+            and 0 <= row.monotonic_us < LAST_US
+        ]
+
+
+def read_requests(inputs: Inputs, period: Period) -> list[RequestRow]:
+    """Those that arrived in a period, in that order, up to about the newest MAX_REQUESTS.
+
+    Their first and last tokens' waits in the API server are added to their times.
+    """
+    inputs, found = _near(inputs, period), dict[object, RequestRow]()
+    for rows in _rows(inputs, layout.REQUESTS, period):
+        # A folder may hold a copy of a file.
+        found |= {
+            (row.run, row.dp_rank, row.id, row.monotonic_us, row.queued_us): row
+            for row in rows
+            if (row.first_token_us or 0) <= row.end_us < _MAX_LENGTH_US
+        }
+        if len(found) >= MAX_REQUESTS:
+            break
+    later = Period(period.first_us, LAST_US)
+    late = sorted(
+        (row.run, row.dp_rank, row.monotonic_us, row.late_us)
+        for rows in _rows(inputs, layout.DELIVERIES, later)
+        for row in rows
+    )
+
+    def with_wait_us(row: RequestRow, after_us: int) -> int:
+        at_us = row.monotonic_us + after_us
+        number = bisect_right(late, (row.run, row.dp_rank, at_us + 1))
+        is_own = number and late[number - 1] >= (row.run, row.dp_rank, at_us - _STAMPED_WITHIN_US)
+        return after_us + (late[number - 1][3] if is_own else 0)
+
+    for row in found.values() if late else ():
+        row.first_token_us = row.first_token_us and with_wait_us(row, row.first_token_us)
+        row.end_us = max(with_wait_us(row, row.end_us), row.first_token_us or 0)
+    return sorted(found.values(), key=attrgetter("run", "monotonic_us"))
+
+
+def read_steps(inputs: Inputs, period: Period) -> list[Step]:
+    """Those of a launch with one engine. The records are not read, so no stall has its reason."""
+    inputs = _near(inputs, period)
+    rows = {row.step: row for rows in _rows(inputs, layout.SCHEDULER, period) for row in rows}
+    files = {
+        key: paths
+        for folder in inputs.folders
+        for key, paths in raw_files(inputs, folder).items()
+        if key[1] in (layout.HOST, layout.STALLS)
+    }
+    return settle([rows[step] for step in sorted(rows)], files, parse_row) if rows else []

@@ -1,0 +1,150 @@
+"""Tests advice in replays, and leaves one recommendation, with its predicted effect."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.rows import read_requests
+from vllm_probe.analysis.read.selection import Period
+from vllm_probe.analysis.simulate.capacity import (
+    Overload,
+    find_overload,
+    replicas_for,
+    sustainable_per_s,
+)
+from vllm_probe.analysis.simulate.planner import Planner, Scenario
+from vllm_probe.analysis.simulate.recorded import Bounds, load_recorded, server_of
+from vllm_probe.analysis.simulate.search import Search, values_toward
+from vllm_probe.analysis.simulate.server import MODELLED_FLAGS, CannotReplayError
+from vllm_probe.causes.finding import UNTESTED, Finding
+from vllm_probe.causes.flags import NAMES
+from vllm_probe.formats.request import RequestRow
+from vllm_probe.formats.slo import Slo
+from vllm_probe.formats.totals import Totals
+from vllm_probe.wording import counted, duration, rate, time_of_day
+
+# The causes that the scheduler's flags can cure, and that too much work makes too.
+SCHEDULING = ("queueing", "preemption", "prefill_interference")
+# About a dozen replays of this much take less time than the rest of a summary.
+BOUNDS = Bounds(least_requests=4, most_requests=1000, most_steps=8000)
+# Only requests this near the worst moment are read.
+_NEAR_US = 600_000_000
+
+
+def worst_moment_us(totals: Totals) -> int | None:
+    """The longest wait of the most costly of those causes. A queue has no single waits."""
+    cost = max(map(totals.of, SCHEDULING), key=lambda cost: cost.us)
+    return cost.longest[0].time_unix_us if cost.longest else None
+
+
+def tested(
+    findings: Sequence[Finding],
+    inputs: Inputs,
+    period: Period,
+    slo: Slo | None,
+    around_us: int | None,
+) -> list[Finding]:
+    """`findings` are in order of cost. Without `around_us`, the busiest part is replayed."""
+    if not any(finding.kind in SCHEDULING for finding in findings):
+        return list(findings)
+    if around_us is not None:
+        first_us, last_us = around_us - _NEAR_US, around_us + _NEAR_US
+        period = Period(max(period.first_us, first_us), min(period.last_us, last_us))
+    try:
+        server_of(inputs)
+        rows = read_requests(inputs, period)
+        planner = Planner(load_recorded(inputs, rows, BOUNDS, around_us), slo)
+        if overloaded := overload_finding(planner, rows):
+            return _with_overload(findings, overloaded)
+        planner.check()
+    except CannotReplayError as error:
+        return [_untested(finding, error) for finding in findings]
+    search, result = Search(planner), list[Finding]()
+    for finding in findings:
+        if not _is_modelled(finding):
+            result.append(finding)
+        elif any(change.predicted for each in result for change in each.changes):
+            later = "Make the change above first, and then look again."
+            result.append(replace(finding, advice=later, changes=()))
+        else:
+            result.append(_with_best_value(finding, planner, search))
+    return result
+
+
+def _is_modelled(finding: Finding) -> bool:
+    changes = finding.changes
+    return bool(changes) and all(NAMES.get(change.flag) in MODELLED_FLAGS for change in changes)
+
+
+def _untested(finding: Finding, why: object) -> Finding:
+    if not (finding.advice and _is_modelled(finding)):
+        return finding
+    # Its second sentence is what to do about it, which is for `plan`.
+    reason = f"Its effect is untested, because {str(why).partition('. ')[0]}."
+    return replace(finding, advice=finding.advice.replace(UNTESTED, reason))
+
+
+def _with_best_value(finding: Finding, planner: Planner, search: Search) -> Finding:
+    """The flag and its direction stay the cause's, as other sources give the same."""
+    first, *others = finding.changes
+    if first.value is None:
+        return finding
+    name, flags = NAMES[first.flag], planner.recorded.server.flags
+    beside = {NAMES[each.flag]: each.value for each in others if each.value is not None}
+    values = values_toward(first, flags)
+    try:
+        planner.limits_with({name: first.value, **beside})
+        best = search.best_of({name: value, **beside} for value in values)
+        predicted = best and planner.predict(Scenario(best))
+    except CannotReplayError as error:
+        return _untested(finding, error)
+    replay = f"replay of {counted(len(planner.recorded.traffic.requests), 'request')}"
+    if not (best and predicted):
+        aim = "meet the targets more often" if planner.slo else "do better overall"
+        advice = (
+            f"Leave {first.flag} as it is: in a {replay}, they did not {aim} with "
+            f"{' or '.join(map(str, values))}. `vllm-probe plan` tries other flags, and says how "
+            "many replicas this load needs."
+        )
+        return replace(finding, advice=advice, changes=())
+    change = replace(first, value=best[name], predicted=predicted)
+    effect = f"A {replay} predicts: {predicted.describe(planner.figures, planner.replayed)}."
+    advice = str(finding.advice).replace(str(first), str(change)).replace(UNTESTED, effect)
+    changes = [change, *(replace(each, predicted=predicted) for each in others)]
+    return replace(finding, advice=advice, changes=changes)
+
+
+def overload_finding(planner: Planner, rows: list[RequestRow]) -> Finding | None:
+    if not (overload := find_overload(planner, rows)):
+        return None
+    return Finding(
+        "overloaded",
+        f"For {duration(1000 * overload.seconds)} from {time_of_day(overload.first.time_unix_us)}, "
+        f"{rate(overload.arrivals_per_s)} requests a second arrived. In replays, no flags let this "
+        f"server finish more than {rate(overload.most_per_s)}.",
+        advice=_more_replicas(planner, overload),
+        headline="The server is overloaded: more work arrives than any flags can serve.",
+    )
+
+
+def _more_replicas(planner: Planner, overload: Overload) -> str:
+    sustainable = sustainable_per_s(planner, planner.limits)
+    if not (replicas := replicas_for(overload.arrivals_per_s, sustainable)):
+        return "Add replicas, but with these flags one misses the targets at any load."
+    return (
+        f"Run {replicas:,} replicas in all, or send this one at most {rate(sustainable)} requests "
+        f"a second{' to meet the targets' * bool(planner.slo)}. The price: more hardware, or "
+        "fewer requests served."
+    )
+
+
+def _with_overload(findings: Sequence[Finding], overloaded: Finding) -> list[Finding]:
+    """The scheduler's causes are only the ways in which the overload shows."""
+    own = [finding for finding in findings if finding.kind in SCHEDULING]
+    overloaded = replace(
+        overloaded,
+        cost_s=sum(finding.cost_s or 0 for finding in own),
+        evidence=[finding.text for finding in own],
+    )
+    others = [finding for finding in findings if finding.kind not in SCHEDULING]
+    return sorted([overloaded, *others], key=lambda finding: -(finding.cost_s or 0))

@@ -1,0 +1,185 @@
+"""The requests of a replay: when they come, which starts they share, and whether clients wait."""
+
+import random
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from statistics import median, median_low, pstdev
+from typing import NamedTuple
+
+from vllm_probe.formats.request import RequestRow
+
+# A client that waits for its answer sends the next request within this time.
+_NEXT_WITHIN_US = 50_000
+_MIN_FOLLOWING = 4
+
+
+class Request(NamedTuple):
+    # When the engine can take it, and how long it has been in the API server by then.
+    sent_us: float
+    in_api_server_us: float
+    prompt_tokens: int
+    output_tokens: int
+    # Its blocks from the first on, as indexes of `Traffic.segments`.
+    segments: tuple[int, ...] = ()
+
+
+class Segment(NamedTuple):
+    """Some consecutive KV blocks, which every request has either whole or not at all."""
+
+    blocks: int
+    # Whether they were in the cache already, from a request that is not replayed.
+    is_cached: bool = False
+
+
+@dataclass(frozen=True)
+class Traffic:
+    # In order of arrival.
+    requests: list[Request]
+    segments: list[Segment]
+    # If so many clients each wait for an answer, all later requests come `pause_us` after one.
+    clients: int | None = None
+    pause_us: float = 0
+
+    @property
+    def per_s(self) -> float:
+        span_us = self.requests[-1].sent_us - self.requests[0].sent_us
+        return 1e6 * (len(self.requests) - 1) / max(1, span_us)
+
+    def at_rate(self, times: float) -> "Traffic":
+        """The same requests in less time, or from more clients."""
+        requests = [each._replace(sent_us=each.sent_us / times) for each in self.requests]
+        clients = self.clients and max(1, round(self.clients * times))
+        return replace(self, requests=requests, clients=clients)
+
+    def among(self, replicas: int) -> list["Traffic"]:
+        """Each replica's share, if they take turns. Waiting clients stay with one replica."""
+        replicas = min(replicas, self.clients or len(self.requests))
+        return [
+            replace(
+                self,
+                requests=self.requests[number::replicas],
+                clients=self.clients and len(range(number, self.clients, replicas)),
+            )
+            for number in range(min(replicas, len(self.requests)))
+        ]
+
+    def steady(self, count: int) -> "Traffic":
+        """At least `count` requests, one a second on average, that wait for no answer.
+
+        They are these, repeated. A short recording would end before a queue had time to grow.
+        """
+        size, times_us = len(self.requests), [each.sent_us for each in self.requests]
+        gaps_us = [self.per_s * (b - a) for a, b in pairwise(times_us)] + [1e6]
+        if self.clients:
+            draw = random.Random(0)
+            gaps = [draw.expovariate(1) for _ in times_us]
+            scale = 1e6 * size / sum(gaps)
+            gaps_us = [scale * gap for gap in gaps]
+        copies = -(-count // size)
+        requests = [
+            each._replace(
+                sent_us=sent_us,
+                segments=tuple(n + number // size * len(self.segments) for n in each.segments),
+            )
+            for number, (each, sent_us) in enumerate(
+                zip(self.requests * copies, accumulate(gaps_us * copies, initial=0), strict=False)
+            )
+        ]
+        return Traffic(requests, self.segments * copies)
+
+
+def traffic_of(rows: Sequence[RequestRow], block_tokens: int, caching: bool) -> Traffic:
+    """`rows` are in order of arrival, and each has a token of prompt and one of output."""
+    paths, segments = _segments(rows, block_tokens) if caching else ([()] * len(rows), [])
+    # Where the API server did not say, it takes as long as for requests that found the engine idle.
+    least_us = sorted(row.queued_us for row in rows)[len(rows) // 10]
+    requests = []
+    for row, path in zip(rows, paths, strict=True):
+        before_us = min(row.queued_us, least_us) if row.sent_us is None else row.sent_us
+        sent_us = row.monotonic_us + before_us
+        requests.append(Request(sent_us, before_us, row.prompt_tokens, row.output_tokens, path))
+    traffic = Traffic(sorted(requests), segments)
+    if not (clients := _waiting_clients(rows)):
+        return traffic
+    pause_us = clients[1] + median(each.in_api_server_us for each in requests)
+    return replace(traffic, clients=clients[0], pause_us=pause_us)
+
+
+def _segments(
+    rows: Sequence[RequestRow], block_tokens: int
+) -> tuple[list[tuple[int, ...]], list[Segment]]:
+    """Each row's path through a tree of shared starts, which ends with its own blocks."""
+    # Those of the rows are their places here. A request that is not among them gets a later one.
+    places = {row.number: place for place, row in enumerate(rows) if row.number}
+    ends = [(row.prompt_tokens + row.output_tokens - 1) // block_tokens for row in rows]
+    parents: list[int | None] = [None] * len(rows)
+    shared, cached = [0] * len(rows), dict[int, int]()
+    for place, row in enumerate(rows):
+        # Older rows say only how much was found, so that is taken for a start of their own.
+        key, tokens = -1 - place, 0 if row.number else row.cached_tokens
+        if row.shares_with and 0 < row.shares_with < (row.number or 0):
+            key, tokens = row.shares_with, row.shared_tokens
+        # The last token of a prompt is always computed.
+        if blocks := min(tokens, row.prompt_tokens - 1) // block_tokens:
+            if key not in places:
+                places[key] = len(ends)
+                cached[len(ends)] = row.cached_tokens // block_tokens
+                ends.append(0)
+                parents.append(None)
+                shared.append(0)
+            parents[place], shared[place] = places[key], blocks
+    # The blocks at which each request's own part is cut.
+    cuts: dict[int, set[int]] = defaultdict(set)
+    for place, parent in enumerate(parents):
+        while parent is not None and shared[parent] >= shared[place]:
+            parents[place] = parent = parents[parent]
+        if parent is not None:
+            cuts[parent].add(shared[place])
+    segments: list[Segment] = []
+    # For each request: its segments, and the block at which each ends.
+    paths: dict[int, tuple[tuple[int, ...], list[int]]] = {}
+    for place in sorted(range(len(ends)), key=shared.__getitem__):
+        path, edges = tuple[int, ...](), list[int]()
+        if (parent := parents[place]) is not None:
+            inherited = bisect_right(paths[parent][1], shared[place])
+            path, edges = paths[parent][0][:inherited], paths[parent][1][:inherited]
+        own = sorted({shared[place], ends[place], cached.get(place, 0)} | cuts[place])
+        for first, end in pairwise(each for each in own if each >= shared[place]):
+            path, edges = (*path, len(segments)), [*edges, end]
+            segments.append(Segment(end - first, end <= cached.get(place, 0)))
+        paths[place] = path, edges
+    return [paths[place][0] for place in range(len(rows))], segments
+
+
+def _waiting_clients(rows: Sequence[RequestRow]) -> tuple[int, float] | None:
+    """How many clients there are, and how soon each sends again, if they wait for their answers.
+
+    Then nearly every request comes just after another's end. At a high rate many do by chance, but
+    then as many end just after another's arrival.
+    """
+    arrivals = [row.monotonic_us for row in rows]
+    ends = sorted(row.monotonic_us + row.end_us for row in rows)
+    in_flight = [1 + n - bisect_right(ends, at_us) for n, at_us in enumerate(arrivals)]
+    clients, pauses_us = median_low(in_flight[len(rows) // 2 :]), _lags(ends, arrivals)
+    if len(pauses_us) < max(_MIN_FOLLOWING, 0.8 * (len(rows) - clients)):
+        return None
+    unmatched, by_chance = (
+        len(rows) - clients - len(lags) for lags in (pauses_us, _lags(arrivals, ends))
+    )
+    # Requests that come by the clock, and all take as long, also follow each other's ends.
+    by_clock = pstdev(b - a for a, b in pairwise(arrivals)) < pstdev(pauses_us)
+    return None if by_clock or 4 * unmatched > max(0, by_chance) else (clients, median(pauses_us))
+
+
+def _lags(causes: list[int], effects: list[int]) -> list[int]:
+    """How long after a cause each effect came, for those that came soon after one not yet used."""
+    left, lags = deque(causes), []
+    for at_us in effects:
+        while left and left[0] < at_us - _NEXT_WITHIN_US:
+            left.popleft()
+        if left and left[0] <= at_us:
+            lags.append(at_us - left.popleft())
+    return lags

@@ -1,0 +1,58 @@
+"""The share of requests that met the latency targets, and what that means for the advice."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from msgspec import Struct
+
+from vllm_probe.analysis.read.paths import Inputs
+from vllm_probe.analysis.read.rows import MAX_REQUESTS, read_requests
+from vllm_probe.analysis.read.selection import Period
+from vllm_probe.analysis.simulate.advice import SCHEDULING
+from vllm_probe.analysis.simulate.recorded import served
+from vllm_probe.analysis.summary.section import Section
+from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.slo import MET_SHARE, Slo
+from vllm_probe.wording import counted, iso_time, percent_below
+
+
+class Met(Struct):
+    # In ms.
+    targets: dict[str, float]
+    requests: int
+    met_share: float | None
+
+
+class Targets(Struct):
+    slo: Met | None = None
+
+    @property
+    def are_met(self) -> bool:
+        return bool(self.slo and (self.slo.met_share or 0) >= MET_SHARE)
+
+
+def section(inputs: Inputs, period: Period, slo: Slo | None) -> Section[Targets]:
+    if slo is None:
+        return Section(Targets())
+    rows = read_requests(inputs, period)
+    if not rows:
+        text = f"The targets ({slo}) cannot be judged, as this input has no finished request."
+        return Section(Targets(Met(slo.given, 0, None)), lines=[text])
+    # A client that gave up before its first token got nothing in time.
+    share = fmean(row.first_token_us is not None and served(row).meets(slo) for row in rows)
+    data = Targets(Met(slo.given, len(rows), round(share, 6)))
+    text = f"{percent_below(share)} of {counted(len(rows), 'request')} met the targets ({slo})."
+    if len(rows) >= MAX_REQUESTS:
+        text += f" Those are the newest, from {iso_time(rows[0].time_unix_us)} on."
+    if data.are_met:
+        return Section(data, lines=[text])
+    advice = "Run `vllm-probe plan` for the flags or the replicas that would meet them."
+    headline = f"Under {MET_SHARE:.0%} of the requests meet the targets."
+    return Section(data, [Finding("slo", text, advice=advice, headline=headline)], lines=[text])
+
+
+def without_restart(finding: Finding) -> Finding:
+    """For a server that meets its targets, what only a restart would cure is a plain fact."""
+    if finding.changes or finding.kind in SCHEDULING:
+        return replace(finding, problem=False, advice=None, changes=())
+    return finding

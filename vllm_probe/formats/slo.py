@@ -1,0 +1,36 @@
+"""Latency targets, with the names and the meaning of `vllm bench serve --goodput`."""
+
+import math
+import re
+from typing import NamedTuple
+
+# A server meets its targets if this share of its requests meets all of them.
+MET_SHARE = 0.95
+_TARGET = re.compile(r"(ttft|tpot|e2el):(\d{1,9}(?:\.\d+)?)")
+
+
+class Slo(NamedTuple):
+    """In ms: to the first token, for each later token on average, and for the whole request."""
+
+    ttft: float = math.inf
+    tpot: float = math.inf
+    e2el: float = math.inf
+
+    @property
+    def given(self) -> dict[str, float]:
+        return {name: ms for name, ms in self._asdict().items() if ms < math.inf}
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}:{ms:.10g}" for name, ms in self.given.items())
+
+
+def parse_slo(text: str) -> Slo:
+    """Raises ValueError, with what is wrong."""
+    targets: dict[str, float] = {}
+    for part in re.sub(r"\s*:\s*", ":", text.lower()).replace(",", " ").split() or [text]:
+        if not (match := _TARGET.fullmatch(part)) or not float(match[2]):
+            raise ValueError(f"{part!r} is not ttft, tpot or e2el with a time in ms above 0")
+        if match[1] in targets:
+            raise ValueError(f"{match[1]} is given twice")
+        targets[match[1]] = float(match[2])
+    return Slo(**targets)
