@@ -11,14 +11,22 @@ from msgspec import Struct, to_builtins
 from vllm_probe.analysis.read.database import Row
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.reader import findings_of
 from vllm_probe.analysis.read.rows import MAX_REQUESTS, read_requests
-from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.analysis.read.selection import Period, Selection
 from vllm_probe.analysis.simulate.advice import overload_finding
-from vllm_probe.analysis.simulate.capacity import most_per_s, replicas_for, sustainable_per_s
+from vllm_probe.analysis.simulate.capacity import (
+    STEADY_REQUESTS,
+    most_per_s,
+    replicas_for,
+    sustainable_per_s,
+)
+from vllm_probe.analysis.simulate.outcome import quantile
 from vllm_probe.analysis.simulate.planner import Planner, Scenario
 from vllm_probe.analysis.simulate.recorded import (
-    Bounds,
+    FOR_ADVICE,
+    FOR_PLANS,
     TooFewRequestsError,
     load_recorded,
     server_of,
@@ -34,11 +42,12 @@ from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.formats.slo import MET_SHARE, Slo
 from vllm_probe.wording import counted, rate
 
-BOUNDS = Bounds(least_requests=20, most_requests=3000, most_steps=100_000)
 # From this share of a server's limit, a little more cost makes a far longer queue.
 _NEAR_LIMIT = 0.85
 # So much of a replay's time in batches beyond this many times the largest seen is mentioned.
 _UNSEEN_SHARE, _UNSEEN_RATIO = 0.05, 1.5
+# The page's plot has these shares of that limit.
+_LOADS = (0.2, 0.4, 0.55, 0.7, 0.8, 0.9, 0.95)
 # What a higher and a lower value of each flag cost.
 _PRICES = {
     "seqs": ("larger batches, so more time between tokens", "a longer queue at busy moments"),
@@ -59,6 +68,15 @@ class Capacity(Struct):
     headroom: float
     # None if the targets are missed at any load.
     replicas: int | None
+
+
+class LoadCurve(Struct):
+    """At each rate, the times within which MET_SHARE of the requests stay, by a target's name."""
+
+    today_per_s: float
+    per_s: list[float]
+    times_ms: dict[str, list[float]]
+    targets: dict[str, float]
 
 
 @dataclass
@@ -110,7 +128,7 @@ def make_plan(
     try:
         server_of(part.inputs)
         rows = read_requests(part.inputs, part.period)
-        planner = Planner(load_recorded(part.inputs, rows, BOUNDS), plan.slo, on_replay)
+        planner = Planner(load_recorded(part.inputs, rows, FOR_PLANS), plan.slo, on_replay)
         plan.requests = len(planner.recorded.traffic.requests)
         plan.recorded, plan.replayed = planner.figures, planner.replayed
         plan.notes += _describe_recording(planner, rows)
@@ -136,6 +154,28 @@ def capacity_of(planner: Planner) -> Capacity:
     rates = [round(each, 4) for each in (arrivals, expected, min(ends), max(ends))]
     headroom = round(expected / arrivals - 1, 4)
     return Capacity(rates[0], rates[1], rates[2], rates[3], headroom, replicas_for(*rates[:2]))
+
+
+def load_curve(inputs: Inputs, period: Period, slo: Slo | None) -> LoadCurve | None:
+    """None where `plan` would give no figure."""
+    bounds = FOR_ADVICE._replace(least_requests=FOR_PLANS.least_requests)
+    try:
+        server_of(inputs)
+        planner = Planner(load_recorded(inputs, read_requests(inputs, period), bounds), slo)
+        planner.check()
+        traffic, most = planner.recorded.traffic, most_per_s(planner, planner.limits)
+        rates, steady = [share * most for share in _LOADS], traffic.steady(STEADY_REQUESTS)
+        served = [planner.replay(steady.at_rate(each), planner.limits).requests for each in rates]
+    except CannotReplayError:
+        return None
+    targets = slo.given if slo else {}
+    fields = {"ttft": "first_token_us", "tpot": "per_token_us"}
+    fields |= {"e2el": "total_us"} if "e2el" in targets else {}
+    times_ms = {
+        name: [quantile(sorted(getattr(r, key) / 1000 for r in own), MET_SHARE) for own in served]
+        for name, key in fields.items()
+    }
+    return LoadCurve(traffic.per_s, rates, times_ms, targets)
 
 
 def _predict(plan: Plan, planner: Planner, scenario: Scenario) -> None:

@@ -8,12 +8,12 @@ from vllm_probe.wording import duration, percent_below
 
 # The names of the times among `Figures.values`.
 TIME_NAMES = (
-    "first token, p50",
-    "first token, p99",
-    "between tokens, mean",
-    "between tokens, p99",
-    "between tokens, longest",
-    "whole request, mean",
+    "first-token p50",
+    "first-token p99",
+    "mean between tokens",
+    "p99 between tokens",
+    "longest between tokens",
+    "mean request",
 )
 # A smaller change of a time is not worth a mention.
 _NOTABLE_RATIO = 1.1
@@ -58,26 +58,29 @@ class Prediction(Figures, frozen=True):
     high: Figures
 
     def describe(self, recorded: Figures, replayed: Figures) -> str:
-        """The two times that gain most, and the one that loses most.
+        """Such as "the first-token p99 falls from 2.10 s to 310 ms (270 to 390 ms)".
 
-        A change counts only as far as it shows against both, so that the replay's error is not one.
+        It names the two times that gain most, and the one that loses most. A change counts only as
+        far as it shows against both of the others, so that the replay's own error is not one.
         """
-        changes = []
-        for name, *before, after, low, high in zip(
-            TIME_NAMES, *(f.values for f in (recorded, replayed, self, self.low, self.high)),
-            strict=False,
-        ):  # fmt: skip
-            text = f"{name} from {duration(before[0])} to {duration(after)}"
-            text += f" ({duration(low)} to {duration(high)})"
-            if min(before) > 0:
-                changes.append((after / min(before), after / max(before), text))
-        shown = [text for ratio, _, text in sorted(changes)[:2] if ratio < 1 / _NOTABLE_RATIO]
-        losses = sorted(((ratio, text) for _, ratio, text in changes), reverse=True)
-        worse = [text for ratio, text in losses[: 1 if shown else 2] if ratio > _NOTABLE_RATIO]
-        shown += [f"but {text}" for text in worse] if shown else worse
-        if self.met_share is not None:
-            shares = (
-                percent_below(f.met_share or 0) for f in (recorded, self, self.low, self.high)
-            )
-            shown.insert(0, "requests within the targets from {} to {} ({} to {})".format(*shares))
-        return "; ".join(shown) or "no time changes by more than a tenth"
+        gains, losses = [], []
+        columns = (figures.values for figures in (recorded, replayed, self, self.low, self.high))
+        for name, *before, after, low, high in zip(TIME_NAMES, *columns, strict=False):
+            change = f"from {duration(before[0])} to {duration(after)} ({_span(low, high)})"
+            if after * _NOTABLE_RATIO < min(before):
+                gains.append((after / min(before), f"the {name} falls {change}"))
+            elif after > _NOTABLE_RATIO * max(before) > 0:
+                losses.append((max(before) / after, f"the {name} rises {change}"))
+        better = [text for _, text in sorted(gains)[: 1 if self.met_share is not None else 2]]
+        worse = [text for _, text in sorted(losses)[: 1 if gains else 2]]
+        text = ", but ".join(filter(None, map(", and ".join, (better, worse))))
+        text = text or "no time changes by more than a tenth"
+        if self.met_share is None:
+            return text
+        shares = (percent_below(f.met_share or 0) for f in (recorded, self, self.low, self.high))
+        return "the share within the targets goes from {} to {} ({} to {}): ".format(*shares) + text
+
+
+def _span(low_ms: float, high_ms: float) -> str:
+    low, high = duration(low_ms), duration(high_ms)
+    return f"{low.split()[0] if low.split()[1] == high.split()[1] else low} to {high}"

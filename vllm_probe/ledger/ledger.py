@@ -65,8 +65,8 @@ class Ledger:
 
     def add_steps(self, rows: Iterable[SchedulerStep]) -> None:
         for row in rows:
-            end_us = row.monotonic_us + row.elapsed_us
-            self._steps.append(Step(row, end_us - row.interval_us, end_us, row.interval_us))
+            end_us, us = row.monotonic_us + row.elapsed_us, row.interval_us
+            self._steps.append(Step(row, end_us - us, end_us, us, own_us=us))
 
     def add_arrivals(self, arrivals: Iterable[Arrival]) -> None:
         for arrival in arrivals:
@@ -236,12 +236,26 @@ class Ledger:
         on_cpu = 1 + min(0, left_us) / work_us if work_us > 0 else 1
         decode_us = self._decoding_us(number, work_us)
         step.decode_us, step.prefill_us = decode_us * on_cpu, (work_us - decode_us) * on_cpu
+        step.own_us = self._own_us(number)
         # Every request needs a prefill, so one counts only if it made its step slow.
         if row.streams and step.held_tokens and is_slow(work_us, decode_us):
             # Without a fit, the decoding stands for the fixed time.
             own_floor = step.held_tokens * decode_us / (work_us - decode_us)
             step.interferes = True
             step.floor_tokens = self._model.flat_below_tokens(step.work) or own_floor
+
+    def _own_us(self, number: int) -> float | None:
+        row = self._steps[number].row
+        if following := self._next_prefill(number):
+            # Between two prefills of one size, as much time moves into a step as out of it.
+            is_alike = (
+                4 * abs(following.row.prefill_tokens - row.prefill_tokens) < row.prefill_tokens
+            )
+            return row.interval_us if is_alike else None
+        before = self._steps[number - 1] if number else self._settled[-1] if self._settled else None
+        if row.prefill_tokens and before and row.monotonic_us < before.end_us:
+            return None if before.row.prefill_tokens else row.interval_us + before.prefill_us
+        return row.interval_us
 
     def _is_cold(self, row: SchedulerStep) -> bool:
         kind = row.prefill_tokens > 0, row.decode_tokens > 0

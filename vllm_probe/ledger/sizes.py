@@ -9,13 +9,10 @@ from vllm_probe.ledger.step import Step
 
 def count_sizes(sums: dict[int, StepSums], steps: Iterable[Step]) -> dict[int, StepSums]:
     """A stalled step is left out. A wait for a CPU is not: it is part of this host's speed."""
-    ahead_us = 0.0
     for step in steps:
         row = step.row
-        tokens, us = row.prefill_tokens + row.decode_tokens, row.interval_us + ahead_us
-        # Under async scheduling, the step before a prefill can hold some of that prefill's time.
-        ahead_us = 0 if row.prefill_tokens else step.prefill_us
-        if step.stalls or not tokens or (step.held_tokens and not row.prefill_tokens):
+        tokens = row.prefill_tokens + row.decode_tokens
+        if step.stalls or not (tokens and step.own_us):
             continue
         context, attention = row.decode_context or 0, row.prefill_attention or 0
         key = int(4 * log2(tokens)) + 1000 * (context >> 8).bit_length()
@@ -23,7 +20,7 @@ def count_sizes(sums: dict[int, StepSums], steps: Iterable[Step]) -> dict[int, S
             key += 100_000 * (1 + (attention // tokens >> 8).bit_length() // 2)
         own = sums.get(key) or sums.setdefault(key, StepSums())
         own.count += 1
-        own.us += round(us)
+        own.us += round(step.own_us)
         own.decode_tokens += row.decode_tokens
         own.decode_context += context
         own.prefill_tokens += row.prefill_tokens

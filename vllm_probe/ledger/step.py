@@ -46,6 +46,9 @@ class Step(msgspec.Struct, gc=False):
     interferes: bool = False
     # If so, the size below which a shorter prefill would hardly shorten a step.
     floor_tokens: float = 0
+    # What its own batch took, since under async scheduling that can begin in the step before.
+    # None where two batches' times cannot be told apart.
+    own_us: float | None = None
     # What the requests that were first counted in this step had waited for before it.
     arrivals: list[tuple[str, Wait, "Step | None"]] | None = None
 

@@ -6,6 +6,7 @@ import msgspec
 
 from vllm_probe.analysis.compare.changes import Measured, Sums, measure_changes
 from vllm_probe.analysis.compare.intervals import Intervals, measure_intervals
+from vllm_probe.analysis.compare.prediction import Checked, check_prediction
 from vllm_probe.analysis.compare.records import SIDES, find_steps, sum_records
 from vllm_probe.analysis.compare.regressions import regressions, slowed_alike
 from vllm_probe.analysis.compare.sides import Side
@@ -41,6 +42,7 @@ class Comparison:
     matched_share: float | None
     changes: list[Measured]
     differences: list[Difference] | None
+    prediction: Checked | None
     base: Side
     new: Side
     notes: list[str]
@@ -110,6 +112,7 @@ def compare(
             for side, part in zip(SIDES, parts, strict=True)
         ]
         before, after = map(Side.of_records, parts, recordings)
+        after = after.with_tested_advice(new, recordings[1])
         notes = find_steps(database)
         sums = [sum_records(database, side) for side in SIDES]
         interval = measure_intervals(database, sums, notes)
@@ -143,6 +146,7 @@ def compare(
         matched_share,
         measured,
         differences(*facts) if all(facts) else None,
+        check_prediction(base, new),
         before,
         after,
         notes,

@@ -15,6 +15,8 @@ from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.reader import findings_of, flags_of
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.rollup_reader import RollupReader
+from vllm_probe.analysis.simulate.advice import tested, worst_moment_us
+from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.summary.latency import Latency, measure_latency
 from vllm_probe.analysis.summary.scope import Scope, measure_scope
 from vllm_probe.causes import CAUSES
@@ -59,6 +61,11 @@ class Side:
             find_failures(replace(part.inputs, directories=[]), part.period),
             _not_recorded(part),
         )
+
+    def with_tested_advice(self, part: Part, recording: Recording) -> "Side":
+        slo, around_us = slo_of(part.inputs, None), worst_moment_us(raw_reader(recording).totals)
+        found = tested(self.findings, part.inputs, part.period, slo, around_us)
+        return replace(self, findings=found)
 
     def is_busier_than(self, other: "Side") -> bool:
         least = max(CAUSES["host_contention"].share, (other.cpu_wait_share or 0) + _BUSIER_SHARE)

@@ -3,9 +3,11 @@
 from vllm_probe.analysis.compare import Comparison
 from vllm_probe.analysis.compare.changes import Measured
 from vllm_probe.analysis.compare.intervals import Intervals
+from vllm_probe.analysis.compare.prediction import Checked
 from vllm_probe.analysis.compare.sides import Side
 from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.render import terminal
+from vllm_probe.analysis.render.plan import show_figures
 from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.scope import describe
 from vllm_probe.formats.record import is_per_layer
@@ -24,6 +26,8 @@ _PARTS = {
 def show(result: Comparison) -> None:
     _show_failures_and_losses(result)
     _show_latency(result.base, result.new)
+    if result.prediction:
+        _show_prediction(result.prediction)
     if not result.new.scope.rollups:
         _show_interval(result.interval)
         terminal.say()
@@ -129,6 +133,20 @@ def _show_latency(base: Side, new: Side) -> None:
                 if side is new and finding.advice:
                     terminal.paragraph(finding.advice, prefix="  ")
             terminal.say()
+
+
+def _show_prediction(checked: Checked) -> None:
+    outside = ", ".join(checked.outside)
+    terminal.paragraph(
+        f"Outside what was predicted for the new flags: {outside}."
+        if outside
+        else "Every time is within what was predicted for the new flags.",
+        "bold",
+    )
+    for note in checked.notes:
+        terminal.paragraph(note)
+    show_figures({"base": checked.base, "happened": checked.happened}, checked.predicted)
+    terminal.say()
 
 
 def _change(before: float, after: float) -> str:

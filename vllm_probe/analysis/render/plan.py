@@ -17,10 +17,10 @@ def show(plan: Plan) -> None:
         terminal.say()
         _show_best_flags(plan)
     elif plan.scenario:
-        terminal.paragraph(f"{_describe(plan.scenario, plan)}: {_effect(plan)}.", "bold")
+        terminal.paragraph(f"{_describe(plan.scenario, plan)}, {_effect(plan)}.", "bold")
         _show_command(plan)
     if plan.recorded and plan.replayed:
-        show_figures("", {"recorded": plan.recorded, "replayed": plan.replayed}, plan.predicted)
+        show_figures({"recorded": plan.recorded, "replayed": plan.replayed}, plan.predicted)
         terminal.say()
         terminal.paragraph(_describe_error(plan.recorded, plan.replayed))
     for finding in plan.findings[:1]:
@@ -61,7 +61,7 @@ def _show_best_flags(plan: Plan) -> None:
         terminal.paragraph("Keep its flags: no others were clearly better in replays.", "bold")
     else:
         terminal.paragraph(f"The best flags: {' with '.join(map(str, plan.changes))}.", "bold")
-        terminal.paragraph(f"Predicted: {_effect(plan)}.")
+        terminal.paragraph(f"In a replay, {_effect(plan)}.")
         prices = dict.fromkeys(change.price for change in plan.changes)
         terminal.paragraph(f"The price: {'; '.join(prices)}.")
         _show_command(plan)
@@ -95,14 +95,14 @@ def _describe_error(recorded: Figures, replayed: Figures) -> str:
     return f"With the recorded flags, the replay is off by at most {error:.0%} ({name})."
 
 
-def show_figures(title: str, columns: dict[str, Figures], predicted: Prediction | None) -> None:
+def show_figures(columns: dict[str, Figures], predicted: Prediction | None) -> None:
     """A column for each of some figures, and then the prediction and its range."""
     cells = {name: _cells(figures) for name, figures in columns.items()}
     if predicted:
         ends = zip(_cells(predicted.low), _cells(predicted.high), strict=True)
         cells |= {"predicted": _cells(predicted), "range": [f"{a} to {b}" for a, b in ends]}
     names = [*(f"{name}, ms" for name in TIME_NAMES), "output tokens/s", "within the targets"]
-    terminal.table(title, ("", *cells), zip(names, *cells.values(), strict=False))
+    terminal.table("", ("", *cells), zip(names, *cells.values(), strict=False))
 
 
 def _cells(figures: Figures) -> list[str | None]:

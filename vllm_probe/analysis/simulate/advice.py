@@ -13,22 +13,21 @@ from vllm_probe.analysis.simulate.capacity import (
     sustainable_per_s,
 )
 from vllm_probe.analysis.simulate.planner import Planner, Scenario
-from vllm_probe.analysis.simulate.recorded import Bounds, load_recorded, server_of
+from vllm_probe.analysis.simulate.recorded import FOR_ADVICE, load_recorded, server_of
 from vllm_probe.analysis.simulate.search import Search, values_toward
 from vllm_probe.analysis.simulate.server import MODELLED_FLAGS, CannotReplayError
 from vllm_probe.causes.finding import UNTESTED, Finding
 from vllm_probe.causes.flags import NAMES
 from vllm_probe.formats.request import RequestRow
-from vllm_probe.formats.slo import Slo
+from vllm_probe.formats.slo import MET_SHARE, Slo
 from vllm_probe.formats.totals import Totals
 from vllm_probe.wording import counted, duration, rate, time_of_day
 
 # The causes that the scheduler's flags can cure, and that too much work makes too.
 SCHEDULING = ("queueing", "preemption", "prefill_interference")
-# About a dozen replays of this much take less time than the rest of a summary.
-BOUNDS = Bounds(least_requests=4, most_requests=1000, most_steps=8000)
 # Only requests this near the worst moment are read.
 _NEAR_US = 600_000_000
+_MET = "The requests around then met the targets, so this needs no restart."
 
 
 def worst_moment_us(totals: Totals) -> int | None:
@@ -53,7 +52,7 @@ def tested(
     try:
         server_of(inputs)
         rows = read_requests(inputs, period)
-        planner = Planner(load_recorded(inputs, rows, BOUNDS, around_us), slo)
+        planner = Planner(load_recorded(inputs, rows, FOR_ADVICE, around_us), slo)
         if overloaded := overload_finding(planner, rows):
             return _with_overload(findings, overloaded)
         planner.check()
@@ -63,6 +62,8 @@ def tested(
     for finding in findings:
         if not _is_modelled(finding):
             result.append(finding)
+        elif (planner.figures.met_share or 0) >= MET_SHARE:
+            result.append(replace(finding, advice=_MET, changes=()))
         elif any(change.predicted for each in result for change in each.changes):
             later = "Make the change above first, and then look again."
             result.append(replace(finding, advice=later, changes=()))
@@ -93,22 +94,22 @@ def _with_best_value(finding: Finding, planner: Planner, search: Search) -> Find
     beside = {NAMES[each.flag]: each.value for each in others if each.value is not None}
     values = values_toward(first, flags)
     try:
-        planner.limits_with({name: first.value, **beside})
-        best = search.best_of({name: value, **beside} for value in values)
+        tries = ({name: value, **beside} for value in values)
+        best = search.best_of(tries, advised={name: first.value, **beside})
         predicted = best and planner.predict(Scenario(best))
     except CannotReplayError as error:
         return _untested(finding, error)
     replay = f"replay of {counted(len(planner.recorded.traffic.requests), 'request')}"
     if not (best and predicted):
-        aim = "meet the targets more often" if planner.slo else "do better overall"
+        aim = "met the targets more often" if planner.slo else "was better overall"
         advice = (
-            f"Leave {first.flag} as it is: in a {replay}, they did not {aim} with "
-            f"{' or '.join(map(str, values))}. `vllm-probe plan` tries other flags, and says how "
+            f"Leave {first.flag} as it is: in a {replay}, no value that was tried "
+            f"({', '.join(map(str, values))}) {aim}. `vllm-probe plan` tries other flags, and says how "
             "many replicas this load needs."
         )
         return replace(finding, advice=advice, changes=())
     change = replace(first, value=best[name], predicted=predicted)
-    effect = f"A {replay} predicts: {predicted.describe(planner.figures, planner.replayed)}."
+    effect = f"In a {replay}, {predicted.describe(planner.figures, planner.replayed)}."
     advice = str(finding.advice).replace(str(first), str(change)).replace(UNTESTED, effect)
     changes = [change, *(replace(each, predicted=predicted) for each in others)]
     return replace(finding, advice=advice, changes=changes)

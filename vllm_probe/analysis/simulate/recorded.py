@@ -49,6 +49,11 @@ class Bounds(NamedTuple):
     most_steps: int
 
 
+# A dozen replays of the first take less time than the rest of a summary.
+FOR_ADVICE = Bounds(least_requests=4, most_requests=1000, most_steps=8000)
+FOR_PLANS = Bounds(least_requests=20, most_requests=3000, most_steps=100_000)
+
+
 @dataclass(frozen=True)
 class Recorded:
     server: Server

@@ -39,8 +39,16 @@ class Search:
         self._recorded = self._score_of(planner.as_recorded)
         self._scores[planner.limits] = self._recorded
 
-    def best_of(self, tries: Iterable[Changes], beyond: Changes | None = None) -> Changes | None:
-        """`tries` go from the least change to the greatest. Each is added to `beyond`."""
+    def best_of(
+        self,
+        tries: Iterable[Changes],
+        beyond: Changes | None = None,
+        advised: Changes | None = None,
+    ) -> Changes | None:
+        """`tries` go from the least change to the greatest. Each is added to `beyond`.
+
+        `advised` is taken if it is about as good as any, so that all sources give one value.
+        """
         beyond, gains = beyond or {}, []
         for changes in tries:
             with suppress(CannotReplayError):
@@ -48,6 +56,7 @@ class Search:
                 # Going further in a direction that has stopped helping is not tried.
                 if len(gains) > 1 and gains[-2][0] >= max(gains[-1][0], _LEAST_GAIN):
                     break
+        gains[:0] = [(self._gain({}, advised), advised)] if advised else []
         enough = max(_LEAST_GAIN, _NEAR_BEST * max((gain for gain, _ in gains), default=0))
         return next(({**beyond, **changes} for gain, changes in gains if gain >= enough), None)
 

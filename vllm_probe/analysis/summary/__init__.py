@@ -31,10 +31,10 @@ from vllm_probe.analysis.summary import (
     scheduler,
     scope,
     slow_steps,
-    targets,
     timer_lines,
 )
 from vllm_probe.analysis.summary.section import Section
+from vllm_probe.analysis.summary.targets import Targets, without_restart
 from vllm_probe.causes.finding import Finding
 
 # A server that is dead or stuck comes before whatever made it slow.
@@ -81,7 +81,7 @@ class Summary:
 
     scope: Section[scope.Scope]
     latency: Section[latency.Latency]
-    targets: Section[targets.Targets] = field(default_factory=lambda: Section(targets.Targets()))
+    targets: Section[Targets] = field(default_factory=lambda: Section(Targets()))
     delays: Section[delays.DelaysData]
     # history/trend.py makes it.
     trend: Section[Any] = field(default_factory=lambda: Section({"trend": None}))
@@ -109,7 +109,7 @@ class Summary:
     def findings(self) -> list[Finding]:
         found = [finding for section in vars(self).values() for finding in section.findings]
         if self.targets.data.are_met:
-            found = list(map(targets.without_restart, found))
+            found = list(map(without_restart, found))
         # A missed target is a problem of its own only where nothing explains it.
         elif any(finding.problem and finding.kind != "slo" for finding in found):
             found = [finding for finding in found if finding.kind != "slo"]

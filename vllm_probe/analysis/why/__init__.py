@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from operator import attrgetter
 from statistics import median
 
@@ -16,11 +17,13 @@ from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.raw_reader import cause_name, saved_engines, settled_steps
 from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import load
-from vllm_probe.analysis.read.selection import Period
+from vllm_probe.analysis.read.selection import ALL_TIME, Period
+from vllm_probe.analysis.simulate.advice import SCHEDULING, tested
+from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.why.parts import SUMS, Spent, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
 from vllm_probe.causes import CAUSES, describe
-from vllm_probe.causes.finding import Change
+from vllm_probe.causes.finding import Change, Finding
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
@@ -130,6 +133,8 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
         own_late = [each for each in late if (each.run, each.dp_rank) == key]
         requests.append(_request(row, spent, own_late, recording.stalls, flags))
     requests.sort(key=lambda request: -request.total_ms)
+    for request in requests[:1]:
+        _test_advice(request.causes, found.spans.inputs, rows[0].time_unix_us)
     lost = describe_losses(find_losses(inputs.folders, period))
     failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
     moment = None
@@ -144,6 +149,16 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
             iso_time(at.first_us), False, _longest(during), _pauses(recording.stalls, at)
         )
     return Answer(requests, moment, failures + lost + notes + recording.notes)
+
+
+def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
+    """A flag changes every request, so it is tested on all the traffic around this one."""
+    own = [each for each in causes if each.kind in SCHEDULING]
+    found = [Finding(str(c.kind), "", advice=c.advice, changes=c.changes) for c in own]
+    found = tested(found, inputs, ALL_TIME, slo_of(inputs, None), around_us)
+    # An overload takes the place of them all.
+    for cause, finding in zip(own, cycle(found), strict=False):
+        cause.advice, cause.changes = f"{finding.text} {finding.advice}".strip(), finding.changes
 
 
 def _hull(periods: list[Period]) -> Period:

@@ -6,16 +6,26 @@ from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
+from vllm_probe.analysis.plan import load_curve
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import read_launch, resolve
 from vllm_probe.analysis.read.recording import Recording
-from vllm_probe.analysis.render.html import crash, figures, incidents, opening, timeline, trend
+from vllm_probe.analysis.render.html import (
+    crash,
+    figures,
+    incidents,
+    load,
+    opening,
+    timeline,
+    trend,
+)
 from vllm_probe.analysis.render.html.markup import folded, heading, paragraphs, section, table, text
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.analysis.traces.fold import Fold
 from vllm_probe.analysis.traces.summary import summarize_fold
 from vllm_probe.formats.launch import Launch
+from vllm_probe.formats.slo import Slo
 
 # Forbids every network request, so nobody learns that the page was opened.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
@@ -124,9 +134,15 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
     others = summary.sections_except(
         *(summary.scope, summary.latency, summary.trend, summary.regions, summary.near_limit),
         *(summary.timer_lines, summary.batch_sizes, summary.ranks, summary.gpus),
-        *(summary.slow_steps, summary.all_reduce),
+        *(summary.slow_steps, summary.all_reduce, summary.targets),
     )
+    met = summary.targets.data.slo
+    slo = Slo(**met.targets) if met else None
+    curve = load_curve(recording.inputs, recording.window.period, slo)
     return [
+        section(
+            "load", "Latency against load", paragraphs(*summary.targets.lines), load.plot(curve)
+        ),
         section(
             "trend", "Trend (UTC)", trend.plot(summary.trend.data.trend), _titled(summary.trend)
         ),
