@@ -37,6 +37,7 @@ class Bench:
         with server:
             server.ready().complete([100] * 40)
             yield server
+            server.stop()
 
     def run(self, server, clients=None, **changes):
         """The replies, and a function that asks `plan` about them."""
@@ -91,15 +92,17 @@ def sleeping(bench):
 
 
 def capacity(bench, server, plan):
-    """The measured capacity lies between the rates at which the targets are met and missed."""
-    predicted = plan("--slo", f"ttft:{TTFT_MS},tpot:{TPOT_MS}")["capacity"]["sustainable_per_s"]
-    for times in (0.85, 1.2):
-        replies, _ = bench.run(server, count=200, per_s=times * predicted, seed=1)
-        met = statistics.fmean(
+    """Other traffic of the same kind, at rates around the predicted one."""
+    found, shares = plan("--slo", f"ttft:{TTFT_MS},tpot:{TPOT_MS}")["capacity"], {}
+    for times in (0.8, 1, 1.2):
+        per_s = times * found["sustainable_per_s"]
+        replies, _ = bench.run(server, count=240, per_s=per_s, seed=1)
+        shares[per_s] = statistics.fmean(
             r.first_token_ms <= TTFT_MS and statistics.fmean(r.gaps_ms) <= TPOT_MS for r in replies
         )
-        verdict = "met" if met >= MET_SHARE else "missed"
-        print(f"At {times} times the predicted {predicted:.1f} a second: {verdict}, {met:.0%}")
+    met = ", ".join(f"{share:.1%} at {per_s:.1f}" for per_s, share in shares.items())
+    predicted = "{sustainable_per_s:.1f} ({low_per_s:.1f} to {high_per_s:.1f})".format(**found)
+    print(f"For {MET_SHARE:.0%} within the targets: predicted {predicted} a second. Met: {met}")
     predicted = plan()["capacity"]["sustainable_per_s"]
     replies, _ = bench.run(server, count=300, per_s=100)
     begun_s = sorted(reply.sent_unix_s + reply.first_token_ms / 1000 for reply in replies)

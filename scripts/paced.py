@@ -34,11 +34,11 @@ _MODEL = {
 
 
 def paced_server(folder, *flags, pace=PACE, **variables):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(_MODEL))
+    (folder / "sleeping").mkdir(parents=True, exist_ok=True)
+    (folder / "sleeping" / "config.json").write_text(json.dumps(_MODEL))
     flags = ("--load-format", "dummy", "--skip-tokenizer-init", *flags)
     variables |= {"PYTHONPATH": f"{PLUGINS}:{ROOT}", "GPU_PACE_MS": pace}
-    return Server("0.32", folder, str(folder), *flags, **variables)
+    return Server("0.32", folder, "sleeping", *flags, **variables)
 
 
 def traffic(count, per_s, prompt=400, output=60, spread=0.8, prefixes=(), seed=0, salt=0):

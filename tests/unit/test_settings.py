@@ -22,6 +22,7 @@ DOCS = Path(__file__).parents[2] / "docs"
         ("HANG_SECONDS", "nan"),
         ("STALL_MS", "inf"),
         ("FILTER", "layer.mlp layer.moe"),
+        ("SLO", "ttft:2s"),
     ],
 )
 def test_a_refusal_names_the_variable_its_value_and_what_is_allowed(configure, name, value):

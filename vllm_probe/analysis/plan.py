@@ -58,7 +58,7 @@ _PRICES = {
 
 
 class Capacity(Struct):
-    """Requests a second, for one replica with the recorded flags."""
+    """Requests a second, for one replica."""
 
     arrivals_per_s: float
     sustainable_per_s: float
@@ -95,6 +95,7 @@ class Plan:
     changes: list[Change] = field(default_factory=list)
     command: str | None = None
     predicted: Prediction | None = None
+    predicted_capacity: Capacity | None = None
     # What would still hold requests up then.
     findings: list[Finding] = field(default_factory=list)
 
@@ -134,7 +135,10 @@ def make_plan(
         plan.notes += _describe_recording(planner, rows)
         planner.check()
         if scenario is None:
-            plan.capacity, plan.overloaded = capacity_of(planner), overload_finding(planner, rows)
+            plan.capacity, plan.overloaded = (
+                capacity_of(planner, Scenario()),
+                overload_finding(planner, rows),
+            )
             best = {} if plan.meets_targets or plan.overloaded else Search(planner).best_flags()
             scenario = Scenario(best) if best else None
         if scenario is not None:
@@ -147,13 +151,20 @@ def make_plan(
     return plan
 
 
-def capacity_of(planner: Planner) -> Capacity:
-    limits, arrivals = planner.limits, planner.recorded.traffic.per_s
-    expected = sustainable_per_s(planner, limits)
+def capacity_of(planner: Planner, scenario: Scenario) -> Capacity:
+    limits, traffic = planner.limits_with(scenario.changes), planner.recorded.traffic
+    arrivals, expected = traffic.per_s * scenario.rate, sustainable_per_s(planner, limits)
     ends = [expected, *(sustainable_per_s(planner, limits, lean) for lean in planner.leans(limits))]
-    rates = [round(each, 4) for each in (arrivals, expected, min(ends), max(ends))]
-    headroom = round(expected / arrivals - 1, 4)
-    return Capacity(rates[0], rates[1], rates[2], rates[3], headroom, replicas_for(*rates[:2]))
+    # Other requests of the same kind would differ from these by chance.
+    chance = 1 + len(traffic.requests) ** -0.5
+    return Capacity(
+        round(arrivals, 4),
+        round(expected, 4),
+        round(min(ends) / chance, 4),
+        round(max(ends) * chance, 4),
+        round(scenario.replicas * expected / arrivals - 1, 4),
+        replicas_for(arrivals, expected),
+    )
 
 
 def load_curve(inputs: Inputs, period: Period, slo: Slo | None) -> LoadCurve | None:
@@ -183,6 +194,7 @@ def _predict(plan: Plan, planner: Planner, scenario: Scenario) -> None:
     plan.predicted = predicted = planner.predict(scenario)
     plan.changes = [_change(server.flags, *each, predicted) for each in scenario.changes.items()]
     plan.command = serve_command(server.launch.argv, scenario.changes) if plan.changes else None
+    plan.predicted_capacity = capacity_of(planner, scenario)
     found = findings_of(planner.reader(scenario, rows))
     plan.findings = [replace(each, advice=None, changes=()) for each in found]
     plan.notes[:0] = _warnings(planner, scenario, rows)
@@ -256,8 +268,11 @@ def _warnings(planner: Planner, scenario: Scenario, rows: list[SchedulerStep]) -
                 f"{curve.sizes[-1]:,.0f} was seen, so the range is wider."
             )
     if scenario.rate != 1:
+        how = f"the same requests in {'less' if scenario.rate > 1 else 'more'} time"
         how = (
-            "more or fewer clients" if traffic.clients else "the same requests in less or more time"
+            counted(traffic.at_rate(scenario.rate).clients or 0, "client")
+            if traffic.clients
+            else how
         )
         notes.append(f"--rate {scenario.rate:g} is replayed as {how}.")
     if scenario.replicas > 1:

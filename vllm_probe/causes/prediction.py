@@ -10,10 +10,10 @@ from vllm_probe.wording import duration, percent_below
 TIME_NAMES = (
     "first-token p50",
     "first-token p99",
-    "mean between tokens",
-    "p99 between tokens",
-    "longest between tokens",
-    "mean request",
+    "mean time between tokens",
+    "p99 time between tokens",
+    "longest time between tokens",
+    "mean request time",
 )
 # A smaller change of a time is not worth a mention.
 _NOTABLE_RATIO = 1.1
@@ -60,21 +60,19 @@ class Prediction(Figures, frozen=True):
     def describe(self, recorded: Figures, replayed: Figures) -> str:
         """Such as "the first-token p99 falls from 2.10 s to 310 ms (270 to 390 ms)".
 
-        It names the two times that gain most, and the one that loses most. A change counts only as
-        far as it shows against both of the others, so that the replay's own error is not one.
+        It names the time that changes most, and the one that changes most the other way. A change
+        counts only as far as it shows against both of the others, so the replay's error is not one.
         """
-        gains, losses = [], []
+        falls, rises = [], []
         columns = (figures.values for figures in (recorded, replayed, self, self.low, self.high))
         for name, *before, after, low, high in zip(TIME_NAMES, *columns, strict=False):
             change = f"from {duration(before[0])} to {duration(after)} ({_span(low, high)})"
             if after * _NOTABLE_RATIO < min(before):
-                gains.append((after / min(before), f"the {name} falls {change}"))
+                falls.append((after / min(before), f"the {name} falls {change}"))
             elif after > _NOTABLE_RATIO * max(before) > 0:
-                losses.append((max(before) / after, f"the {name} rises {change}"))
-        better = [text for _, text in sorted(gains)[: 1 if self.met_share is not None else 2]]
-        worse = [text for _, text in sorted(losses)[: 1 if gains else 2]]
-        text = ", but ".join(filter(None, map(", and ".join, (better, worse))))
-        text = text or "no time changes by more than a tenth"
+                rises.append((max(before) / after, f"the {name} rises {change}"))
+        largest = sorted(min(each) for each in (falls, rises) if each)
+        text = ", but ".join(text for _, text in largest) or "no time changes by more than a tenth"
         if self.met_share is None:
             return text
         shares = (percent_below(f.met_share or 0) for f in (recorded, self, self.low, self.high))

@@ -104,8 +104,6 @@ def plan(
                 f"`plan` cannot model {unknown[0].partition('=')[0]}. It can model "
                 f"{', '.join(map(option, flags))}, --rate and --replicas."
             )
-        if any(math.isnan(each or 0) for each in (rate, gpu_memory_utilization)):
-            raise InputError("nan is not a rate or a share.")
         selection, targets = Selection(since=since, until=until), reading.targets(slo)
         with reading.counter("Replaying") as count:
             result = make_plan(paths, selection, targets, scenario, count)

@@ -68,6 +68,14 @@ def test_the_oldest_records_go_first_and_a_failures_evidence_last(tmp_path):
     }
 
 
+def test_requests_outlive_later_records_within_a_fifth_of_the_cap(tmp_path):
+    requests = {f"requests-h-1.00000{n}.jsonl.gz": 9000 - n for n in range(1, 4)}
+    records = {f"records-h-1.{n:06d}.jsonl.gz": 900 - n for n in range(1, 12)}
+    current = launch(tmp_path, 1, requests | records)
+    Retention(tmp_path, 1000).prune(current)
+    assert names(current) == {*list(requests)[1:], *list(records)[3:]}
+
+
 def ended(directory, number, names):
     """A higher number ended later."""
     return launch(directory, number, dict.fromkeys(names, 100_000 - number))

@@ -56,6 +56,16 @@ def plotted(page, section):
     return page.evaluate(f"document.querySelector('#{section} .chart').data")
 
 
+def test_the_page_plots_latency_against_load_with_todays_and_the_targets(show, tmp_path):
+    folder = simulate(tmp_path, max_num_seqs=8).folder
+    page = show(folder, "--slo", "ttft:300,tpot:20")
+    first_token, _ = plotted(page, "load")
+    today, *targets = page.evaluate("document.querySelector('#load .chart').layout.shapes")
+    assert today["x0"] == pytest.approx(12, rel=0.25)
+    assert [line["y0"] for line in targets] == [300, 20]
+    assert first_token["y"][0] < 300 < first_token["y"][-1]
+
+
 def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
     def plant(step):
         step.ms[1]["layer.mlp"] += 4

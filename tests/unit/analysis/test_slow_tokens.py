@@ -11,7 +11,7 @@ from vllm_probe.causes import CAUSES
 from vllm_probe.wording import iso_time
 
 CASES = {
-    "prefill_interference": (planted.LONG_PROMPTS, "--max-num-batched-tokens 1024 (now 8192)"),
+    "prefill_interference": (planted.LONG_PROMPTS, "Try --max-num-batched-tokens"),
     "preemption": (planted.FEW_BLOCKS, "--kv-cache-dtype fp8"),
     "queueing": (planted.FEW_SEQS, "(now 2)"),
     "host_contention": (planted.BUSY_HOST, "cores of its own"),

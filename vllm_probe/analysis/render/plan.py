@@ -18,6 +18,7 @@ def show(plan: Plan) -> None:
         _show_best_flags(plan)
     elif plan.scenario:
         terminal.paragraph(f"{_describe(plan.scenario, plan)}, {_effect(plan)}.", "bold")
+        _show_capacity_then(plan)
         _show_command(plan)
     if plan.recorded and plan.replayed:
         show_figures({"recorded": plan.recorded, "replayed": plan.replayed}, plan.predicted)
@@ -34,15 +35,10 @@ def _show_capacity(plan: Plan, capacity: Capacity) -> None:
     if not capacity.replicas:
         terminal.paragraph(f"{gets}, and with these flags misses the targets at any load.", "bold")
     else:
-        ends = f"{rate(capacity.low_per_s)} to {rate(capacity.high_per_s)}"
         room = f"It has {capacity.headroom:.0%} of headroom, so 1 replica is enough."
         if capacity.replicas > 1:
-            room = f"It has no headroom: this load needs {capacity.replicas:,} replicas."
-        terminal.paragraph(
-            f"{gets}, and can sustain {rate(capacity.sustainable_per_s)} ({ends})"
-            f"{' within the targets' * bool(plan.slo)}. {room}",
-            "bold",
-        )
+            room = f"With these flags, this load needs {capacity.replicas:,} replicas."
+        terminal.paragraph(f"{gets}, and can sustain {_sustains(plan, capacity)}. {room}", "bold")
     terminal.paragraph(
         f"That is for {MET_SHARE:.0%} of the requests to meet {plan.slo}."
         if plan.slo
@@ -63,8 +59,25 @@ def _show_best_flags(plan: Plan) -> None:
         terminal.paragraph(f"The best flags: {' with '.join(map(str, plan.changes))}.", "bold")
         terminal.paragraph(f"In a replay, {_effect(plan)}.")
         prices = dict.fromkeys(change.price for change in plan.changes)
+        _show_capacity_then(plan)
         terminal.paragraph(f"The price: {'; '.join(prices)}.")
         _show_command(plan)
+
+
+def _show_capacity_then(plan: Plan) -> None:
+    if not (capacity := plan.predicted_capacity):
+        return
+    terminal.paragraph(
+        f"A replica can then sustain a rate of {_sustains(plan, capacity)}, so this load "
+        f"needs {counted(capacity.replicas, 'replica')}."
+        if capacity.replicas
+        else "A replica then misses the targets at any load."
+    )
+
+
+def _sustains(plan: Plan, capacity: Capacity) -> str:
+    ends = f"{rate(capacity.low_per_s)} to {rate(capacity.high_per_s)}"
+    return f"{rate(capacity.sustainable_per_s)} ({ends}){' within the targets' * bool(plan.slo)}"
 
 
 def _show_command(plan: Plan) -> None:

@@ -104,8 +104,8 @@ def _with_best_value(finding: Finding, planner: Planner, search: Search) -> Find
         aim = "met the targets more often" if planner.slo else "was better overall"
         advice = (
             f"Leave {first.flag} as it is: in a {replay}, no value that was tried "
-            f"({', '.join(map(str, values))}) {aim}. `vllm-probe plan` tries other flags, and says how "
-            "many replicas this load needs."
+            f"({', '.join(map(str, values))}) {aim}. `vllm-probe plan` tries other flags, and "
+            "says how many replicas this load needs."
         )
         return replace(finding, advice=advice, changes=())
     change = replace(first, value=best[name], predicted=predicted)

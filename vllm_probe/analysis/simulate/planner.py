@@ -28,7 +28,7 @@ _DOUBT, _DOUBT_OF_OTHER_SIZE = 0.05, 0.1
 # No two runs of one load agree better than this, for each of a `Figures`' values.
 _LEAST_RATIOS = (1.15, 1.15, 1.05, 1.1, 1.3, 1.05, 1.02)
 # The figures that a replay must reproduce, and within which ratio beyond its range.
-_CHECKED, _MAX_RATIO = ("first-token p50", "mean between tokens"), 1.3
+_CHECKED, _MAX_RATIO = ("first-token p50", "mean time between tokens"), 1.3
 # A difference of under this many ms does not make a replay wrong.
 _NEGLIGIBLE_MS = 20
 # A replay of more steps than this takes over ten seconds.
