@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs a real vLLM with the probe, slows its tokens with long prompts, and asks the probe why.
+# Installs a real vLLM with the probe, slows its tokens with long prompts, and asks the probe why,
+# and what a change would do.
 # Arguments go to `vllm serve`, so you can try the advice: scripts/demo.sh --max-num-batched-tokens 64
 set -euo pipefail
 # shellcheck source=scripts/envs.sh
@@ -34,8 +35,10 @@ if ! worst=$(python scripts/demo_traffic.py "http://127.0.0.1:$port" "$model" "$
   tail -n 30 "$log" >&2
   exit 1
 fi
-printf '\n$ vllm-probe summary vllm-probe --details\n'
-vllm-probe summary vllm-probe --details
+printf '\n$ vllm-probe summary vllm-probe\n'
+vllm-probe summary vllm-probe
 printf '\n$ vllm-probe why vllm-probe --request %s\n' "$worst"
 vllm-probe why vllm-probe --request "$worst"
+printf '\n$ vllm-probe plan vllm-probe\n'
+vllm-probe plan vllm-probe
 printf '\nThe records are in %s. Stopping the server.\n' "$root/vllm-probe"

@@ -1,8 +1,9 @@
-"""demo.sh's users: three short chats, and one who sends long prompts.
+"""demo.sh's users: short chats, and a few long prompts.
 
 Prints the id of the response that froze longest. What the users saw goes to standard error.
 """
 
+import random
 import sys
 import time
 
@@ -23,10 +24,11 @@ def wait_until_healthy(url: str, pid: int) -> None:
 
 def main(url: str, model: str, pid: str) -> None:
     wait_until_healthy(url, int(pid))
-    print("Sending three short chats, and three prompts of 700 tokens", file=sys.stderr)
-    chats = [user(seed, 1, prompt_tokens=12, output_tokens=100) for seed in range(3)]
-    long_prompts = user("long", 3, prompt_tokens=700, output_tokens=2, pause_s=1)
-    replies = Client(url, model).run([*chats, long_prompts])
+    print("Sending 24 short chats, and four prompts of 700 tokens among them", file=sys.stderr)
+    draw = random.Random(0)
+    chats = [user(n, 1, 12, draw.randint(20, 60), draw.uniform(0, 36)) for n in range(24)]
+    long_prompts = [user(("long", n), 1, 700, 2, pause_s=5 + 9 * n) for n in range(4)]
+    replies = Client(url, model).run([*chats, *long_prompts])
     for name, figures in latency(replies).items():
         shown = ", ".join(f"{key.removesuffix('_ms')} {ms:,.0f} ms" for key, ms in figures.items())
         print(f"The client's {name.replace('_', '-')} time: {shown}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Advice and predictions on real servers whose steps have a known cost, with a client as witness."""
+"""Advice and predictions on real servers with a known step cost, with a client as witness."""
 
 import pytest
 

@@ -15,8 +15,8 @@ _SUSTAINABLE_SHARE = 0.95
 # A short recording is repeated up to so many requests.
 STEADY_REQUESTS = 400
 _MAX_WARM_UP = 1024
-# The sustainable rate is sought down to this share of the limit, to within 3%.
-_LEAST_SHARE, _HALVINGS = 1 / 32, 7
+# The sustainable rate is sought down to this share of the limit, and to within this share of itself.
+_LEAST_SHARE, _PRECISION = 1 / 32, 0.04
 # No flag gives more than these, or than so many times the present limits.
 _LARGE_SEQS, _LARGE_STEP_TOKENS, _TIMES_LARGER = 256, 8192, 4
 # An overload lasts this long, and leaves more requests behind than this and than chance would.
@@ -45,7 +45,7 @@ def most_per_s(planner: Planner, limits: Limits, lean: Lean = EXPECTED) -> float
 def sustainable_per_s(planner: Planner, limits: Limits, lean: Lean = EXPECTED) -> float:
     """The highest steady rate within the targets, if there are any. 0 if none is."""
     high = _SUSTAINABLE_SHARE * most_per_s(planner, limits, lean)
-    traffic, low = planner.recorded.traffic.steady(STEADY_REQUESTS), _LEAST_SHARE * high
+    traffic, least = planner.recorded.traffic.steady(STEADY_REQUESTS), _LEAST_SHARE * high
 
     def holds(per_s: float) -> bool:
         outcome = planner.replay(traffic.at_rate(per_s), limits, lean)
@@ -53,11 +53,11 @@ def sustainable_per_s(planner: Planner, limits: Limits, lean: Lean = EXPECTED) -
 
     if planner.slo is None or holds(high):
         return high
-    found = 0.0
-    for _ in range(_HALVINGS):
-        per_s = math.sqrt(low * high)
-        found, low, high = (per_s, per_s, high) if holds(per_s) else (found, low, per_s)
-    return found
+    low = 0.0
+    while high > max(least, low * (1 + _PRECISION)):
+        per_s = (low + high) / 2
+        low, high = (per_s, high) if holds(per_s) else (low, per_s)
+    return low
 
 
 def replicas_for(arrivals_per_s: float, sustainable: float) -> int | None:

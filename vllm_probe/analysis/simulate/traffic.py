@@ -171,7 +171,7 @@ def _waiting_clients(rows: Sequence[RequestRow]) -> tuple[int, float] | None:
     )
     # Requests that come by the clock, and all take as long, also follow each other's ends.
     by_clock = pstdev(b - a for a, b in pairwise(arrivals)) < pstdev(pauses_us)
-    return None if by_clock or 4 * unmatched > max(0, by_chance) else (clients, median(pauses_us))
+    return None if by_clock or 4 * max(0, unmatched) >= by_chance else (clients, median(pauses_us))
 
 
 def _lags(causes: list[int], effects: list[int]) -> list[int]:
