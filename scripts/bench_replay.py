@@ -149,10 +149,12 @@ def main(path):
         growth = replay_s(tenfold, limits) / replay_s(tenth, limits)
         print(f"The hour: {whole_s:.2f} s. Ten times the requests take {growth:.1f} times as long")
         folder = write_launch(Path(directory, "hour"), hour, limits)
-        for slo in None, Slo(ttft=1000, tpot=25):
+        for slo in None, Slo(ttft=1000, tpot=18):
             began_s = time.process_time()
             plan = make_plan([folder], Selection(), slo, None)
-            assert plan.changes, "nothing was searched"
+            assert not (plan.declined or plan.overloaded or plan.meets_targets), (
+                "nothing was searched"
+            )
             ratio = (time.process_time() - began_s) / whole_s
             print(f"`plan` of the hour, with targets {slo}: the time of {ratio:.1f} replays")
         for count in 100, 600, 6000:

@@ -205,8 +205,10 @@ def _change(flags: Flags, name: str, value: object, predicted: Prediction) -> Ch
     now = getattr(flags, name)
     kind = "cache" if name in CACHE_FLAGS else "seqs" if name.endswith("seqs") else "tokens"
     # A limit that was not set gets lower, and a size that was not set gets larger.
-    is_lower = value < now if now and name != "cache_dtype" else kind != "cache"
-    return Change(option(name), now, value, _PRICES.get(name, _PRICES[kind])[is_lower], predicted)
+    is_lower = value and value < now if now and name != "cache_dtype" else kind != "cache"
+    return Change(
+        option(name), now, value, _PRICES.get(name, _PRICES[kind])[bool(is_lower)], predicted
+    )
 
 
 def serve_command(argv: list[str], changes: Changes) -> str:

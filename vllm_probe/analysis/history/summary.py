@@ -77,7 +77,7 @@ def summarize_paths(
         recording = load_part(database, part, progress)
         summary = summarize(recording, layers)
     slo = slo_of(part.inputs, slo)
-    met = targets.section(part.inputs, part.period, slo)
+    met = targets.section(part.inputs, part.period, slo, part.reason == "pruned")
     summary = replace(summary, trend=trend.section(history, part), targets=met)
     if met.data.are_met or part.reason:
         return summary, recording

@@ -15,7 +15,7 @@ _SUSTAINABLE_SHARE = 0.95
 # A short recording is repeated up to so many requests.
 STEADY_REQUESTS = 400
 _MAX_WARM_UP = 1024
-# The sustainable rate is sought down to this share of the limit, and to within this share of itself.
+# The sustainable rate is sought down to this share of the limit, to within this share of itself.
 _LEAST_SHARE, _PRECISION = 1 / 32, 0.04
 # No flag gives more than these, or than so many times the present limits.
 _LARGE_SEQS, _LARGE_STEP_TOKENS, _TIMES_LARGER = 256, 8192, 4

@@ -74,7 +74,10 @@ class Outcome:
         tokens = sum(each.output_tokens for each in requests)
         streaming_us = sum(each.total_us - each.first_token_us for each in requests)
         end_us = max(each.arrival_us + each.total_us for each in requests)
-        longest_us = max(self.decode_gaps + self.other_gaps, default=(0, 0))[0]
+        longest_us = max(
+            max(noise) * max(self.decode_gaps, default=(0, 0))[0],
+            max(self.other_gaps, default=(0, 0))[0],
+        )
         times_us = (
             quantile(first_us, 0.5),
             quantile(first_us, 0.99),
@@ -88,13 +91,18 @@ class Outcome:
 
     def _gap_p99_us(self, noise: Sequence[float], longest_us: float) -> float:
         decode, other = _Tail(self.decode_gaps), _Tail(self.other_gaps)
-        low_us, high_us = 0.0, longest_us * max(1, *noise)
-        for _ in range(20):
-            us = (low_us + high_us) / 2
-            above = other.above(us) + fmean([decode.above(us / ratio) for ratio in noise])
-            is_below = above > 0.01 * (decode.count + other.count)
-            low_us, high_us = (us, high_us) if is_below else (low_us, us)
-        return high_us
+
+        def with_so_many_above_us(count: int) -> float:
+            low_us, high_us = 0.0, longest_us
+            for _ in range(22):
+                us = (low_us + high_us) / 2
+                above = other.above(us) + fmean([decode.above(us / ratio) for ratio in noise])
+                low_us, high_us = (us, high_us) if above > count else (low_us, us)
+            return high_us
+
+        place = 0.01 * max(0, decode.count + other.count - 1)
+        longer, shorter = map(with_so_many_above_us, (math.floor(place), math.ceil(place)))
+        return longer + (shorter - longer) * (place % 1)
 
 
 class _Tail:

@@ -26,7 +26,10 @@ from vllm_probe.wording import duration
 # size, since a GPU's kernels suit some exact sizes better than their neighbours.
 _DOUBT, _DOUBT_OF_OTHER_SIZE = 0.05, 0.1
 # No two runs of one load agree better than this, for each of a `Figures`' values.
-_LEAST_RATIOS = (1.15, 1.15, 1.05, 1.1, 1.3, 1.05, 1.02)
+_LEAST_RATIOS = (1.15, 1.15, 1.05, 1.15, 1.3, 1.05, 1.02)
+# Among few requests, one step's noise decides a figure. Each is then off by this share, over the
+# square root of their number.
+_CHANCES = (1.5, 1.5, 0.6, 1.5, 1.5, 0.6, 0.6)
 # The figures that a replay must reproduce, and within which ratio beyond its range.
 _CHECKED, _MAX_RATIO = ("first-token p50", "mean time between tokens"), 1.3
 # A difference of under this many ms does not make a replay wrong.
@@ -140,14 +143,21 @@ class Planner:
         outcome = self.as_recorded if is_same else self.outcome(scenario)
         middle = outcome.figures(self.slo, self.recorded.noise)
         ends = [middle, *self._ends(scenario)]
+        root = math.sqrt(len(outcome.requests))
+        ratios = [max(a, 1 + b / root) for a, b in zip(_LEAST_RATIOS, _CHANCES, strict=True)]
         lows, highs = [], []
-        for real, replayed, least, *values in zip(
-            self.figures.values, self.replayed.values, _LEAST_RATIOS, *(f.values for f in ends),
+        for real, replayed, ratio, *values in zip(
+            self.figures.values, self.replayed.values, ratios, *(f.values for f in ends),
             strict=True,
         ):  # fmt: skip
             error = real / replayed if real and replayed else 1
-            lows.append(min(*values, values[0] / least) * min(1, error))
-            highs.append(max(*values, values[0] * least) * max(1, error))
+            lows.append(min(*values, values[0] / ratio) * min(1, error))
+            highs.append(max(*values, values[0] * ratio) * max(1, error))
+        # A request may just miss a step, or just catch one.
+        step_ms = middle.inter_token.mean_ms * _CHANCES[0] / root
+        for number in (0, 1):
+            lows[number] = max(lows[number] / 2, lows[number] - step_ms)
+            highs[number] += step_ms
         low_share = high_share = None
         if shares := [each.met_share for each in ends if each.met_share is not None]:
             error = (self.figures.met_share or 0) - (self.replayed.met_share or 0)

@@ -67,7 +67,9 @@ class Search:
             found = [self.best_of(tries, chosen) for tries in self._directions(chosen)]
             if not (better := [changes for changes in found if changes]):
                 break
-            chosen = max(better, key=lambda changes: self._gain({}, changes))
+            gains = [self._gain(chosen, changes) for changes in better]
+            # The flags that causes advise come first, and win unless another is clearly better.
+            chosen = better[next(n for n, g in enumerate(gains) if g >= _NEAR_BEST * max(gains))]
         flags = self._planner.recorded.server.flags
         return {name: value for name, value in chosen.items() if value != getattr(flags, name)}
 

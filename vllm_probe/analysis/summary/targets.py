@@ -31,7 +31,7 @@ class Targets(Struct):
         return bool(self.slo and (self.slo.met_share or 0) >= MET_SHARE)
 
 
-def section(inputs: Inputs, period: Period, slo: Slo | None) -> Section[Targets]:
+def section(inputs: Inputs, period: Period, slo: Slo | None, is_pruned: bool) -> Section[Targets]:
     if slo is None:
         return Section(Targets())
     rows = read_requests(inputs, period)
@@ -42,8 +42,8 @@ def section(inputs: Inputs, period: Period, slo: Slo | None) -> Section[Targets]
     share = fmean(row.first_token_us is not None and served(row).meets(slo) for row in rows)
     data = Targets(Met(slo.given, len(rows), round(share, 6)))
     text = f"{percent_below(share)} of {counted(len(rows), 'request')} met the targets ({slo})."
-    if len(rows) >= MAX_REQUESTS:
-        text += f" Those are the newest, from {iso_time(rows[0].time_unix_us)} on."
+    if is_pruned or len(rows) >= MAX_REQUESTS:
+        text += f" Those are the ones from {iso_time(rows[0].time_unix_us)} on."
     if data.are_met:
         return Section(data, lines=[text])
     advice = "Run `vllm-probe plan` for the flags or the replicas that would meet them."
