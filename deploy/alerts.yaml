@@ -62,7 +62,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Requests wait in the API server, and not in the engine."
           description: >-
-            Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmEnginePauses
         expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
@@ -72,7 +72,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: The engine paused while requests were running."
           description: >-
-            Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmHostContention
         expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
@@ -82,7 +82,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Tokens are slow because the server waits for a CPU."
           description: >-
-            Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmKvCacheTooSmall
         expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
@@ -92,7 +92,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: The KV cache is too small for this load, so requests wait or freeze."
           description: >-
-            Change the flag that sets the size of this server's KV cache.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Change the flag that sets the size of this server's KV cache.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmPrefillInterference
         expr: vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
@@ -102,7 +102,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: New prompts hold up other requests' tokens."
           description: >-
-            Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmQueueing
         expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
@@ -112,7 +112,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Requests wait in the queue before they start."
           description: >-
-            Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmSlowForwards
         expr: vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
@@ -122,7 +122,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Some forwards take far longer than others of their size."
           description: >-
-            Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmUnexplainedDelay
         expr: vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2
@@ -132,7 +132,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: Requests are slow, and the cause does not show."
           description: >-
-            Look at those moments in the server's log, and take a `vllm-probe capture`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            Look at those moments in the server's log, and take a `vllm-probe capture`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmStreamFroze
         expr: vllm_probe:delay_share:rate5m > 0 and increase(vllm_probe_freezes_total[5m]) > 0
@@ -142,7 +142,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: a stream stopped for over a second, because of `{{ $labels.cause }}`."
           description: >-
-            It is over.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} Change {{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a value and its price.
+            It is over.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
       # End of what is written.
 
       - alert: VllmCrash

@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[1]
 _SHARE = "vllm_probe:delay_share:rate5m"
 _FLAG = (
     '{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job '
-    "$labels.instance $labels.dp_rank $labels.cause | query }} Change "
-    "{{ (first .).Labels.flag }}.{{ end }} `vllm-probe summary --since 10m` has the evidence, a "
-    "value and its price."
+    "$labels.instance $labels.dp_rank $labels.cause | query }} The flag is "
+    "{{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the "
+    "evidence, and tests the change."
 )
 
 

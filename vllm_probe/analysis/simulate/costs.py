@@ -16,7 +16,9 @@ from vllm_probe.ledger.cost import Work, fit_prices
 # The price may bend at sizes that are this far apart, with so many steps from one to the next.
 _BEND_RATIO, _STEPS_A_BEND = 1.4, 8
 # A step's time may be off by this share for each doubling between its size and one that was seen.
-_DOUBT_A_DOUBLING, _MAX_DOUBT = 0.12, 0.6
+_DOUBT_A_DOUBLING = 0.12
+# At most so much between two sizes that were seen, and so much beyond them.
+_MAX_DOUBT_BETWEEN, _MAX_DOUBT = 0.12, 0.6
 
 
 class _Mean(NamedTuple):
@@ -50,7 +52,8 @@ class Curve:
     def doubt(self, tokens: float) -> float:
         """The share by which a step may be off, because none of about its size was seen."""
         doublings = min(abs(log2(tokens / size)) for size in self.sizes) - log2(_BEND_RATIO)
-        return min(_MAX_DOUBT, _DOUBT_A_DOUBLING * max(0, doublings))
+        most = _MAX_DOUBT_BETWEEN if self.sizes[0] < tokens < self.sizes[-1] else _MAX_DOUBT
+        return min(most, _DOUBT_A_DOUBLING * max(0, doublings))
 
     @property
     def slope_us(self) -> float | None:
