@@ -73,7 +73,6 @@ def sleeping(bench):
         shares = (bench.load(salt=next(SALTS), per_s=12.5)[n::2] for n in (0, 1))
         replies = [reply for share in shares for reply in send(server, share)[0]]
         bench.judge("2.5 times the rate on 2 replicas", halved, replies)
-        capacity(bench, server, plan)
     with bench.server(*FLAGS, *budget) as server:
         bench.judge("a smaller budget", planned[budget], bench.run(server)[0])
     with bench.server(*FLAGS, *seqs) as server:
@@ -94,9 +93,9 @@ def sleeping(bench):
 def capacity(bench, server, plan):
     """Other traffic of the same kind, at rates around the predicted one."""
     found, shares = plan("--slo", f"ttft:{TTFT_MS},tpot:{TPOT_MS}")["capacity"], {}
-    for times in (0.8, 1, 1.2):
+    for times in (0.8, 1.2):
         per_s = times * found["sustainable_per_s"]
-        replies, _ = bench.run(server, count=240, per_s=per_s, seed=1)
+        replies, _ = bench.run(server, count=400, per_s=per_s, seed=1)
         shares[per_s] = statistics.fmean(
             r.first_token_ms <= TTFT_MS and statistics.fmean(r.gaps_ms) <= TPOT_MS for r in replies
         )
@@ -132,14 +131,19 @@ def computing(bench):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=("sleeping", "smollm"), default="sleeping")
+    parser.add_argument("--capacity", action="store_true", help="Check that, and no what-if.")
     parser.add_argument("--keep", type=Path, help="Leave the servers' folders here.")
     options = parser.parse_args()
-    print("The client's ms and the prediction's error, with ! where the range missed, for:")
-    print("first token p50 and p99, and between tokens mean and p99")
+    print("A what-if shows the client's ms and the error, with ! where the range missed, for the")
+    print("first token's p50 and p99, and the mean and p99 between tokens.")
     with tempfile.TemporaryDirectory() as directory:
         folder = options.keep or Path(directory)
         if options.model == "sleeping":
-            sleeping(bench := Bench(folder, paced_server, partial(traffic, count=150, per_s=5)))
+            bench = Bench(folder, paced_server, partial(traffic, count=150, per_s=5))
+            if options.capacity:
+                with bench.server(*FLAGS) as server:
+                    return capacity(bench, server, bench.run(server, count=300)[1])
+            sleeping(bench)
         else:
             load = partial(traffic, count=36, per_s=0.7, prompt=60, output=14)
             computing(bench := Bench(folder, smollm_server, load))

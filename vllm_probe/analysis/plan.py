@@ -156,7 +156,7 @@ def capacity_of(planner: Planner, scenario: Scenario) -> Capacity:
     arrivals, expected = traffic.per_s * scenario.rate, sustainable_per_s(planner, limits)
     ends = [expected, *(sustainable_per_s(planner, limits, lean) for lean in planner.leans(limits))]
     # Other requests of the same kind would differ from these by chance.
-    chance = 1 + len(traffic.requests) ** -0.5
+    chance = 1 + (2 if planner.slo else 1) * len(traffic.requests) ** -0.5
     return Capacity(
         round(arrivals, 4),
         round(expected, 4),

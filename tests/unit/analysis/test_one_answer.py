@@ -126,7 +126,7 @@ def test_every_command_puts_the_planted_cause_first(kind, tmp_path):
     replay(served)
     headline, pruned = CAUSES[kind].headline, pruned_copy(served.folder, tmp_path)
     first, *others = (summary(folder)["findings"][0] for folder in (served.folder, pruned))
-    assert (first["kind"], first["changes"]) == (kind, others[0]["changes"])
+    assert (first["kind"], directions(first)) == (kind, directions(others[0]))
     assert first["cost_s"] == pytest.approx(others[0]["cost_s"], rel=0.01)
     assert command("top", served.folder).stdout.startswith(headline)
     assert headline in command("fleet", served.folder).stdout.replace("\n", " ").split("  ")[0]
@@ -138,6 +138,12 @@ def test_every_command_puts_the_planted_cause_first(kind, tmp_path):
     assert (
         command_json("compare", served.folder, served.folder)["new"]["findings"][0]["kind"] == kind
     )
+
+
+def directions(finding):
+    """Only raw rows allow a replay, which may choose another value."""
+    changes = finding["changes"]
+    return [(c["flag"], type(c["value"]) is int and c["value"] > c["now"]) for c in changes]
 
 
 def command_json(*arguments):

@@ -91,14 +91,17 @@ def test_more_replicas_share_the_rate(folder):
     )
 
 
-def test_the_capacity_is_the_rate_at_which_the_targets_begin_to_be_missed(folder, tmp_path):
-    slo = "--slo", "ttft:250,tpot:25"
+def test_the_capacity_is_the_rate_at_which_the_targets_begin_to_be_missed(tmp_path):
+    slo, folder = (
+        ("--slo", "ttft:250,tpot:25"),
+        simulate(tmp_path, **LOAD | {"requests": 600}).folder,
+    )
     capacity = as_json("plan", folder, *slo)["capacity"]
     assert capacity["arrivals_per_s"] == pytest.approx(10, rel=0.15)
     assert capacity["low_per_s"] < capacity["sustainable_per_s"] < capacity["high_per_s"]
     shares = []
     for times in (0.8, 1.2):
-        knobs = {"requests": 500, "per_second": times * capacity["sustainable_per_s"], "seed": 1}
+        knobs = {"requests": 1000, "per_second": times * capacity["sustainable_per_s"], "seed": 1}
         later = simulate(tmp_path / str(times), **LOAD | knobs).folder
         shares.append(summary(later, *slo)["slo"]["met_share"])
     assert shares[0] >= 0.95 > shares[1]

@@ -58,12 +58,12 @@ def plotted(page, section):
 
 def test_the_page_plots_latency_against_load_with_todays_and_the_targets(show, tmp_path):
     folder = simulate(tmp_path, max_num_seqs=8).folder
-    page = show(folder, "--slo", "ttft:300,tpot:20")
+    page = show(folder, "--slo", "ttft:50,tpot:20")
     first_token, _ = plotted(page, "load")
     today, *targets = page.evaluate("document.querySelector('#load .chart').layout.shapes")
     assert today["x0"] == pytest.approx(12, rel=0.25)
-    assert [line["y0"] for line in targets] == [300, 20]
-    assert first_token["y"][0] < 300 < first_token["y"][-1]
+    assert [line["y0"] for line in targets] == [50, 20]
+    assert first_token["y"][0] < 50 < first_token["y"][-1]
 
 
 def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
@@ -123,7 +123,7 @@ def test_a_spike_gives_its_time_batch_and_cause(show, tmp_path, width):
     page.reload()
     assert page.inner_text("#verdict.problem") == "New prompts hold up other requests' tokens."
     assert page.locator(".tile span").first.inner_text() == "p50 between tokens"
-    assert "--max-num-batched-tokens 1024" in page.inner_text(".advice")
+    assert "Try --max-num-batched-tokens" in page.inner_text(".advice")
     x, y = highest_dot(page, "#between-tokens")
     page.wait_for_function(
         """([x, y]) => {

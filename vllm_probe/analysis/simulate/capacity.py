@@ -13,7 +13,7 @@ from vllm_probe.formats.slo import MET_SHARE
 # At its very limit a queue never drains, so only this share of that can be sustained.
 _SUSTAINABLE_SHARE = 0.95
 # A short recording is repeated up to so many requests.
-STEADY_REQUESTS = 400
+STEADY_REQUESTS = 600
 _MAX_WARM_UP = 1024
 # The sustainable rate is sought down to this share of the limit, to within this share of itself.
 _LEAST_SHARE, _PRECISION = 1 / 32, 0.04

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from vllm_probe.formats.request import RequestRow
 
-# A client that waits for its answer sends the next request within this time.
-_NEXT_WITHIN_US = 50_000
+# A client that waits for its answer sends the next request within the first of these times. At a
+# high rate, only the second tells that from chance.
+_NEXT_WITHIN_US = (50_000, 10_000)
 _MIN_FOLLOWING = 4
 
 
@@ -69,23 +70,24 @@ class Traffic:
     def steady(self, count: int) -> "Traffic":
         """At least `count` requests, one a second on average, that wait for no answer.
 
-        They are these, repeated. A short recording would end before a queue had time to grow.
+        They are these, repeated, since a short recording would end before a queue had time to grow.
+        Each copy begins at another place in the times between arrivals.
         """
-        size, times_us = len(self.requests), [each.sent_us for each in self.requests]
-        gaps_us = [self.per_s * (b - a) for a, b in pairwise(times_us)] + [1e6]
+        size, per_s = len(self.requests), self.per_s
+        copies, times_us = -(-count // size), [each.sent_us for each in self.requests]
+        gaps_us = [per_s * (b - a) for a, b in pairwise(times_us)] + [1e6]
+        places = (copy * size // copies for copy in range(copies))
+        gaps_us = [gap for place in places for gap in gaps_us[place:] + gaps_us[:place]]
         if self.clients:
             draw = random.Random(0)
-            gaps = [draw.expovariate(1) for _ in times_us]
-            scale = 1e6 * size / sum(gaps)
-            gaps_us = [scale * gap for gap in gaps]
-        copies = -(-count // size)
+            gaps_us = [draw.expovariate(1e-6) for _ in gaps_us]
         requests = [
             each._replace(
                 sent_us=sent_us,
                 segments=tuple(n + number // size * len(self.segments) for n in each.segments),
             )
             for number, (each, sent_us) in enumerate(
-                zip(self.requests * copies, accumulate(gaps_us * copies, initial=0), strict=False)
+                zip(self.requests * copies, accumulate(gaps_us, initial=0), strict=False)
             )
         ]
         return Traffic(requests, self.segments * copies)
@@ -163,22 +165,26 @@ def _waiting_clients(rows: Sequence[RequestRow]) -> tuple[int, float] | None:
     arrivals = [row.monotonic_us for row in rows]
     ends = sorted(row.monotonic_us + row.end_us for row in rows)
     in_flight = [1 + n - bisect_right(ends, at_us) for n, at_us in enumerate(arrivals)]
-    clients, pauses_us = median_low(in_flight[len(rows) // 2 :]), _lags(ends, arrivals)
-    if len(pauses_us) < max(_MIN_FOLLOWING, 0.8 * (len(rows) - clients)):
-        return None
-    unmatched, by_chance = (
-        len(rows) - clients - len(lags) for lags in (pauses_us, _lags(arrivals, ends))
-    )
-    # Requests that come by the clock, and all take as long, also follow each other's ends.
-    by_clock = pstdev(b - a for a, b in pairwise(arrivals)) < pstdev(pauses_us)
-    return None if by_clock or 4 * max(0, unmatched) >= by_chance else (clients, median(pauses_us))
+    clients = median_low(in_flight[len(rows) // 2 :])
+    later = len(rows) - clients
+    for within_us in _NEXT_WITHIN_US:
+        pauses_us = _lags(ends, arrivals, within_us)
+        unmatched, by_chance = later - len(pauses_us), later - len(_lags(arrivals, ends, within_us))
+        if (
+            len(pauses_us) >= max(_MIN_FOLLOWING, 0.8 * later)
+            and 4 * max(0, unmatched) < by_chance
+            # Requests that come by the clock, and all take as long, also follow each other's ends.
+            and pstdev(pauses_us) <= pstdev(b - a for a, b in pairwise(arrivals))
+        ):
+            return clients, median(pauses_us)
+    return None
 
 
-def _lags(causes: list[int], effects: list[int]) -> list[int]:
+def _lags(causes: list[int], effects: list[int], within_us: int) -> list[int]:
     """How long after a cause each effect came, for those that came soon after one not yet used."""
     left, lags = deque(causes), []
     for at_us in effects:
-        while left and left[0] < at_us - _NEXT_WITHIN_US:
+        while left and left[0] < at_us - within_us:
             left.popleft()
         if left and left[0] <= at_us:
             lags.append(at_us - left.popleft())
