@@ -142,7 +142,8 @@ def main():
             bench = Bench(folder, paced_server, partial(traffic, count=150, per_s=5))
             if options.capacity:
                 with bench.server(*FLAGS) as server:
-                    return capacity(bench, server, bench.run(server, count=300)[1])
+                    capacity(bench, server, bench.run(server, count=300)[1])
+                return
             sleeping(bench)
         else:
             load = partial(traffic, count=36, per_s=0.7, prompt=60, output=14)

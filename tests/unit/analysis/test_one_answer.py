@@ -143,7 +143,7 @@ def test_every_command_puts_the_planted_cause_first(kind, tmp_path):
 def directions(finding):
     """Only raw rows allow a replay, which may choose another value."""
     changes = finding["changes"]
-    return [(c["flag"], type(c["value"]) is int and c["value"] > c["now"]) for c in changes]
+    return [(c["flag"], type(c["value"]) is int and c["value"] > (c["now"] or 0)) for c in changes]
 
 
 def command_json(*arguments):
