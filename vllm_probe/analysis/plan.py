@@ -144,7 +144,10 @@ def make_plan(
         if scenario is not None:
             _predict(plan, planner, scenario)
     except TooFewRequestsError as error:
-        raise InputError(f"Cannot plan, because {error}. Give a longer period.") from None
+        advice = "Record for longer, or give a longer period."
+        raise InputError(
+            " ".join([f"Cannot plan, because {error}.", advice, *part.notes])
+        ) from None
     except CannotReplayError as error:
         plan.declined = f"No prediction, because {error}."
     plan.notes += part.notes

@@ -1,7 +1,6 @@
 """`vllm-probe plan`."""
 
-import math
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -18,26 +17,20 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30
 _MAX_COUNT = 2**50
 
 
-def _count(text: str) -> int:
-    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
-    number, unit = (text[:-1], _UNITS[text[-1]]) if text[-1:] in _UNITS else (text, 1)
-    try:
-        count = float(number) * unit
-    except ValueError:
-        count = math.nan
-    if not (0 <= count < _MAX_COUNT and count == round(count)):
-        raise typer.BadParameter(f"{text!r} is not a whole number, such as 2048 or 8K.")
-    return round(count)
+def _flag(help: str, least: float = 1, most: float = _MAX_COUNT, kind: type = int) -> object:
+    def parse(text: str) -> object:
+        """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+        digits, unit = (text[:-1], _UNITS[text[-1]]) if text[-1:] in _UNITS else (text, 1)
+        with suppress(ValueError):
+            number = float(digits) * unit
+            if least <= number <= most and kind(number) == number:
+                return kind(number)
+        limit = f" to {most:g}" * (most < _MAX_COUNT)
+        raise typer.BadParameter(
+            f"{text!r} is not a {'whole ' * (kind is int)}number from {least:g}{limit}."
+        )
 
-
-def _size(text: str) -> int:
-    if not (count := _count(text)):
-        raise typer.BadParameter("It must be 1 or more.")
-    return count
-
-
-def _flag(help: str, parser: Callable[[str], int] = _size) -> object:
-    return typer.Option(help=help, parser=parser, metavar="N", rich_help_panel=_WHAT_IF)
+    return typer.Option(help=help, parser=parse, metavar="N", rich_help_panel=_WHAT_IF)
 
 
 def plan(
@@ -54,27 +47,18 @@ def plan(
     max_num_seqs: Annotated[int | None, _flag("The most requests in a step.")] = None,
     max_num_active_seqs: Annotated[int | None, _flag("A lower limit on those.")] = None,
     long_prefill_token_threshold: Annotated[
-        int | None, _flag("The most tokens of one prompt in a step; 0 for no limit.", _count)
+        int | None, _flag("The most tokens of one prompt in a step; 0 for no limit.", 0)
     ] = None,
     num_gpu_blocks_override: Annotated[int | None, _flag("The KV cache's blocks.")] = None,
     kv_cache_memory_bytes: Annotated[int | None, _flag("Its size on each GPU.")] = None,
     gpu_memory_utilization: Annotated[
-        float | None,
-        typer.Option(min=0.01, max=1, help="vLLM's share of a GPU.", rich_help_panel=_WHAT_IF),
+        float | None, _flag("vLLM's share of a GPU.", 0.01, 1, float)
     ] = None,
     kv_cache_dtype: Annotated[
-        str | None, typer.Option(help="Such as fp8 or auto.", rich_help_panel=_WHAT_IF)
+        str | None, typer.Option(help="Such as fp8.", metavar="NAME", rich_help_panel=_WHAT_IF)
     ] = None,
-    rate: Annotated[
-        float | None,
-        typer.Option(
-            min=0.001, max=1000, help="Times the recorded rate.", rich_help_panel=_WHAT_IF
-        ),
-    ] = None,
-    replicas: Annotated[
-        int | None,
-        typer.Option(min=1, max=1000, help="How many share that.", rich_help_panel=_WHAT_IF),
-    ] = None,
+    rate: Annotated[float | None, _flag("Times the recorded rate.", 0.001, 1000, float)] = None,
+    replicas: Annotated[int | None, _flag("How many share that rate.", 1, 1000)] = None,
 ) -> None:
     """How much more this server can take, its best flags, or what one change would do."""
     from vllm_probe.analysis.plan import make_plan

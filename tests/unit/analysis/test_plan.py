@@ -345,3 +345,4 @@ def test_odd_request_rows_break_nothing(tmp_path):
         path.write_text("".join(json.dumps(row) + "\n" for row in odd + rows[3:]) + '{"torn')
         plan = as_json("plan", folder, "--max-num-seqs", 8)
         assert plan["declined"] or plan["predicted"]
+        assert "skipped" in " ".join(plan["notes"])

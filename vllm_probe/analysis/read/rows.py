@@ -30,14 +30,20 @@ def _near(inputs: Inputs, period: Period) -> Inputs:
 def _rows(inputs: Inputs, series: str, period: Period) -> Iterator[list[Any]]:
     """Each file's rows that began in a period, the newest file first."""
     for path in reversed(inputs.series(series)):
-        yield [
-            row
+        rows = [
+            parse_row(series, line)
             for block in read_saved_blocks(path, Damage())
             # Requests are written as they end, so they alone are not in order.
             if series == layout.REQUESTS or not ends_before(block, period.first_us)
             for line in block.splitlines()
-            if (row := parse_row(series, line))
-            and period.first_us <= row.time_unix_us <= period.last_us
+            if line.strip()
+        ]
+        if skipped := sum(row is None for row in rows):
+            inputs.notes.append(f"Torn or invalid lines in {path.name}, skipped: {skipped:,}.")
+        yield [
+            row
+            for row in filter(None, rows)
+            if period.first_us <= row.time_unix_us <= period.last_us
             and 0 <= row.monotonic_us < LAST_US
         ]
 

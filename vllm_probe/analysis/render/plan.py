@@ -68,8 +68,8 @@ def _show_capacity_then(plan: Plan) -> None:
     if not (capacity := plan.predicted_capacity):
         return
     terminal.paragraph(
-        f"A replica can then sustain a rate of {_sustains(plan, capacity)}, so this load "
-        f"needs {counted(capacity.replicas, 'replica')}."
+        f"A replica can then sustain a rate of {_sustains(plan, capacity)}. If this load lasts, "
+        f"it needs {counted(capacity.replicas, 'replica')}."
         if capacity.replicas
         else "A replica then misses the targets at any load."
     )

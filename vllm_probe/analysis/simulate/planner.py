@@ -161,8 +161,9 @@ class Planner:
         low_share = high_share = None
         if shares := [each.met_share for each in ends if each.met_share is not None]:
             error = (self.figures.met_share or 0) - (self.replayed.met_share or 0)
-            low_share = max(0, min(shares) + min(0, error))
-            high_share = min(1, max(shares) + max(0, error))
+            chance = math.sqrt(shares[0] * (1 - shares[0]) + 1 / root**2) / root
+            low_share = max(0, min(*shares, shares[0] - chance) + min(0, error))
+            high_share = min(1, max(*shares, shares[0] + chance) + max(0, error))
         low, high = Figures.of(lows, low_share), Figures.of(highs, high_share)
         return Prediction(**structs.asdict(middle), low=low, high=high)
 

@@ -79,7 +79,10 @@ def server_of(inputs: Inputs) -> Server:
         )
     launch, found = next(filter(None, map(read_launch, inputs.folders)), None), engines(inputs)
     if not (launch and found):
-        raise CannotReplayError("this input has no scheduler rows, which only a launch folder has")
+        raise CannotReplayError(
+            "this input has none of the engine's own files. A log never has them, nor has a folder "
+            "from vLLM 0.6.3"
+        )
     server = Server(launch, found[0])
     server.check()
     return server

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
@@ -64,12 +65,13 @@ class Search:
         """Change the flag that gains most, and then others for as long as they gain more."""
         chosen: Changes = {}
         for _ in range(_MAX_FLAGS):
-            found = [self.best_of(tries, chosen) for tries in self._directions(chosen)]
-            if not (better := [changes for changes in found if changes]):
+            *advised, threshold = self._directions(chosen)
+            found = filter(None, (self.best_of(tries, chosen) for tries in advised))
+            # `summary` advises the others, so the threshold is only for what they leave.
+            best = max(found, key=partial(self._gain, chosen), default=None)
+            if not (best := best or self.best_of(threshold, chosen)):
                 break
-            gains = [self._gain(chosen, changes) for changes in better]
-            # The flags that causes advise come first, and win unless another is clearly better.
-            chosen = better[next(n for n, g in enumerate(gains) if g >= _NEAR_BEST * max(gains))]
+            chosen = best
         flags = self._planner.recorded.server.flags
         return {name: value for name, value in chosen.items() if value != getattr(flags, name)}
 
@@ -85,13 +87,12 @@ class Search:
         if limits.step_tokens < (flags.max_num_batched_tokens or 0):
             budget = "max_num_scheduled_tokens"
         yield [{budget: value} for value in doublings(limits.step_tokens, _MAX_STEP_TOKENS)]
-        if limits.chunked_prefill:
-            shorter = doublings(min(limits.step_tokens, 2 * longest), least)
-            yield [{flag_for(tokens, flags): tokens} for tokens in shorter]
-            yield [{"long_prefill_token_threshold": tokens} for tokens in shorter]
         for change in more_kv_cache(flags).changes[:1]:
             if change.value is not None:
                 yield [{NAMES[change.flag]: value} for value in values_toward(change, flags)]
+        shorter = doublings(min(limits.step_tokens, 2 * longest), least) * limits.chunked_prefill
+        yield [{flag_for(tokens, flags): tokens} for tokens in shorter]
+        yield [{"long_prefill_token_threshold": tokens} for tokens in shorter]
 
     def _gain(self, before: Changes, after: Changes) -> float:
         old, new = self._score(before), self._score(after)
