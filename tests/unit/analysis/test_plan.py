@@ -162,6 +162,13 @@ def test_a_burst_and_a_limit_that_is_only_too_low_are_no_overload(tmp_path):
     assert [problems(summary(each.folder))[0]["kind"] for each in (burst, low)] == ["queueing"] * 2
 
 
+def test_a_server_that_would_keep_up_with_enough_cpu_is_not_overloaded(tmp_path):
+    folder = simulate(tmp_path, **OVERLOAD | {"per_second": 15, "cpu_wait_share": 0.6}).folder
+    kinds = [finding["kind"] for finding in problems(summary(folder))]
+    assert "overloaded" not in kinds
+    assert "queueing" in kinds
+
+
 def test_a_server_that_meets_its_targets_gets_no_restart(tmp_path, monkeypatch):
     folder = simulate(tmp_path, **planted.LONG_PROMPTS).folder
     assert problems(summary(folder))[0]["changes"]

@@ -82,7 +82,8 @@ def find_overload(planner: Planner, rows: list[RequestRow]) -> Overload | None:
     larger = replace(larger, blocks=limits.blocks * (_TIMES_LARGER**2 if is_capped else 2))
     smaller_steps = replace(larger, step_tokens=max(limits.step_tokens, larger.seqs))
     most = max(most_per_s(planner, each) for each in {limits, larger, smaller_steps})
-    return _longest_backlog(rows, most)
+    # A server that would keep up with enough CPU needs that, and no replica.
+    return _longest_backlog(rows, most / (1 - planner.recorded.cpu_wait_share))
 
 
 def _longest_backlog(rows: list[RequestRow], per_s: float) -> Overload | None:

@@ -30,7 +30,7 @@ _QUEUED_US = 1_000_000
 _PARTS, _NOTED_DRIFT, _NOTED_WAIT = 4, 0.05, 0.05
 # The share by which a step's cost may be off if it was fitted to tokens alone.
 _WITHOUT_CONTEXTS = 0.05
-_NOISE_POINTS, _MAX_NOISE = 200, 5
+_NOISE_POINTS, _MAX_NOISE, _MAX_WAIT = 200, 5, 0.99
 _PRUNED = (
     "Its steps have been pruned. Their costs, and the p99 and the longest time between tokens, are "
     "from the rollups around it."
@@ -69,6 +69,8 @@ class Recorded:
     period: Period
     # False if requests hit the prefix cache, and their rows do not say whose starts they shared.
     knows_prefixes: bool
+    # The part of the costs that was a wait for a CPU.
+    cpu_wait_share: float
 
 
 def server_of(inputs: Inputs) -> Server:
@@ -134,7 +136,8 @@ def recorded_of(
     waited_us = sum(s.cpu_wait_us for s in steps) + sum(r.ledger.cpu_wait_us for r in rollups)
     busy_us = sum(s.row.interval_us for s in steps) + sum(r.interval_us for r in rollups)
     notes = [_PRUNED] * bool(rollups)
-    doubt = _drift(costs, parts, waited_us / max(1, busy_us), notes)
+    wait_share = min(max(0, waited_us / max(1, busy_us)), _MAX_WAIT)
+    doubt = _drift(costs, parts, wait_share, notes)
     if steps and steps[0].row.decode_context is None:
         doubt += _WITHOUT_CONTEXTS
         notes.append("Release 0.1.0 did not save the steps' contexts, so the ranges are wider.")
@@ -149,6 +152,7 @@ def recorded_of(
         _noise(costs, steps),
         _period_of(rows),
         knows_prefixes=20 * unknown <= sum(row.prompt_tokens for row in rows),
+        cpu_wait_share=wait_share,
     )
 
 

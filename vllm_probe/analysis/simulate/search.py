@@ -135,8 +135,7 @@ def values_toward(change: Change, flags: Flags) -> Sequence[Setting]:
     if name in CACHE_FLAGS:
         return sorted({value, 2 * now, 4 * now})
     if value < now:
-        return sorted({value, *doublings(min(now, 8 * value), min(value, smallest_chunk(flags)))})[
-            ::-1
-        ]
+        lower = doublings(min(now, 8 * value), min(value, smallest_chunk(flags)))
+        return sorted({value, *lower}, reverse=True)
     most = _MAX_SEQS if name.endswith("seqs") else _MAX_STEP_TOKENS
     return sorted({value, *doublings(now, max(value, most))})
