@@ -24,13 +24,14 @@ def served(folder, *flags, **variables):
     return server.folder, period, witnessed(replies)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "variables"),
     [
         # Async scheduling is vLLM's default on a GPU.
         ("queueing", {"GPU_PACE_ASYNC": 1}),
-        pytest.param("prefill_interference", {}, marks=pytest.mark.extended),
-        pytest.param("preemption", {}, marks=pytest.mark.extended),
+        ("prefill_interference", {}),
+        ("preemption", {}),
     ],
 )
 def test_following_the_advice_gives_what_it_predicted(kind, variables, tmp_path):
