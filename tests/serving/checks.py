@@ -44,9 +44,9 @@ def token_traffic(server):
     )
 
 
-def assert_token_counts(server, records, prefill=376, decode=68):
+def assert_token_counts(server, records):
     """On each of two ranks, in the records and in the metrics."""
-    ranks = by_rank(records)
+    ranks, prefill, decode = by_rank(records), 376, 68
     assert sorted(ranks) == [(0, 0, 0), (0, 0, 1)]
     for (_, _, rank), own in ranks.items():
         assert (total(own, "prefill_tokens"), total(own, "decode_tokens")) == (prefill, decode)

@@ -29,8 +29,7 @@ def test_two_ranks_count_every_token_and_report_a_death(version, tmp_path):
     flags = ("-tp", 2, *checks.STEPS_OF_64, *small_cache(version))
     with Server(version, tmp_path, "dense", *flags) as server:
         responses, records = checks.token_traffic(server.ready())
-        # 0.10.2 does not tell its workers that a chunk of one token is a prompt's.
-        checks.assert_token_counts(server, records, *((375, 69) if version == "0.10.2" else ()))
+        checks.assert_token_counts(server, records)
         regions = checks.layer_counts(4, tp=2)
         if version == "0.10.2":
             del regions["step.sample"]
