@@ -185,6 +185,20 @@ def test_a_server_that_meets_its_targets_gets_no_restart(tmp_path, monkeypatch):
     assert summary(folder)["slo"]["met_share"] == 0
 
 
+def test_targets_that_only_the_kept_requests_met_do_not_hide_a_cause(tmp_path):
+    served = simulate(tmp_path, per_second=0.6, long_every=4, output_tokens=(200, 300))
+    replay(served)
+    for series in (layout.RECORDS, layout.SCHEDULER):
+        for path in layout.series_files(served.folder, series):
+            path.unlink()
+    assert summary(served.folder, "--slo", "ttft:2000")["slo"]["whole"]
+    (path,) = layout.series_files(served.folder, layout.REQUESTS)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[-5:]))
+    result = summary(served.folder, "--slo", "ttft:2000")
+    assert (result["slo"]["met_share"], result["slo"]["whole"]) == (1, False)
+    assert problems(result) == problems(summary(served.folder)) != []
+
+
 def test_missed_targets_are_never_healthy(tmp_path):
     result = summary(simulate(tmp_path).folder, "--slo", "tpot:5")
     assert (result["healthy"], problems(result)[0]["kind"]) == (False, "slo")

@@ -77,7 +77,9 @@ def summarize_paths(
         recording = load_part(database, part, progress)
         summary = summarize(recording, layers)
     slo = slo_of(part.inputs, slo)
-    met = targets.section(part.inputs, part.period, slo, part.reason == "pruned")
+    held = extent(part.rollups) if part.reason else None
+    began_us = max(held.first_us, part.period.first_us) if held else None
+    met = targets.section(part.inputs, part.period, slo, began_us)
     summary = replace(summary, trend=trend.section(history, part), targets=met)
     if met.data.are_met or part.reason:
         return summary, recording

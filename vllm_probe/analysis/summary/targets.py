@@ -15,12 +15,17 @@ from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.slo import MET_SHARE, Slo
 from vllm_probe.wording import counted, iso_time, percent_below
 
+# A period's first forward may be for a request that arrived before it.
+_BEGINS_WITHIN_US = 60_000_000
+
 
 class Met(Struct):
     # In ms.
     targets: dict[str, float]
     requests: int
     met_share: float | None
+    # False if the period's earlier requests were pruned, or were too many to read.
+    whole: bool = True
 
 
 class Targets(Struct):
@@ -28,10 +33,13 @@ class Targets(Struct):
 
     @property
     def are_met(self) -> bool:
-        return bool(self.slo and (self.slo.met_share or 0) >= MET_SHARE)
+        return bool(self.slo and self.slo.whole and (self.slo.met_share or 0) >= MET_SHARE)
 
 
-def section(inputs: Inputs, period: Period, slo: Slo | None, is_pruned: bool) -> Section[Targets]:
+def section(
+    inputs: Inputs, period: Period, slo: Slo | None, began_us: int | None
+) -> Section[Targets]:
+    """`began_us` is the period's first forward, if rollups answer for it."""
     if slo is None:
         return Section(Targets())
     rows = read_requests(inputs, period)
@@ -40,11 +48,13 @@ def section(inputs: Inputs, period: Period, slo: Slo | None, is_pruned: bool) ->
         return Section(Targets(Met(slo.given, 0, None)), lines=[text])
     # A client that gave up before its first token got nothing in time.
     share = fmean(row.first_token_us is not None and served(row).meets(slo) for row in rows)
-    data = Targets(Met(slo.given, len(rows), round(share, 6)))
+    first_us = rows[0].time_unix_us
+    whole = len(rows) < MAX_REQUESTS and first_us - (began_us or first_us) <= _BEGINS_WITHIN_US
+    data = Targets(Met(slo.given, len(rows), round(share, 6), whole))
     text = f"{percent_below(share)} of {counted(len(rows), 'request')} met the targets ({slo})."
-    if is_pruned or len(rows) >= MAX_REQUESTS:
-        text += f" Those are the ones from {iso_time(rows[0].time_unix_us)} on."
-    if data.are_met:
+    if not whole:
+        text += f" Those are the ones from {iso_time(first_us)} on."
+    if share >= MET_SHARE:
         return Section(data, lines=[text])
     advice = "Run `vllm-probe plan` for the flags or the replicas that would meet them."
     headline = f"Under {MET_SHARE:.0%} of the requests meet the targets."
