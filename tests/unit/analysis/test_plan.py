@@ -186,7 +186,9 @@ def test_a_server_that_meets_its_targets_gets_no_restart(tmp_path, monkeypatch):
 
 
 def test_targets_that_only_the_kept_requests_met_do_not_hide_a_cause(tmp_path):
-    served = simulate(tmp_path, per_second=0.6, long_every=4, output_tokens=(200, 300))
+    served = simulate(
+        tmp_path, per_second=0.6, long_every=4, output_tokens=(200, 300), token_ms=0.25
+    )
     replay(served)
     for series in (layout.RECORDS, layout.SCHEDULER):
         for path in layout.series_files(served.folder, series):
