@@ -13,7 +13,7 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.reader import findings_of
-from vllm_probe.analysis.read.rows import MAX_REQUESTS, read_requests
+from vllm_probe.analysis.read.rows import MAX_REQUESTS
 from vllm_probe.analysis.read.selection import Period, Selection
 from vllm_probe.analysis.simulate.advice import overload_finding
 from vllm_probe.analysis.simulate.capacity import (
@@ -29,7 +29,6 @@ from vllm_probe.analysis.simulate.recorded import (
     FOR_PLANS,
     TooFewRequestsError,
     load_recorded,
-    server_of,
 )
 from vllm_probe.analysis.simulate.search import Search
 from vllm_probe.analysis.simulate.server import CACHE_FLAGS, CannotReplayError, Changes
@@ -44,7 +43,7 @@ from vllm_probe.wording import counted, rate
 
 # From this share of a server's limit, a little more cost makes a far longer queue.
 _NEAR_LIMIT = 0.85
-# So much of a replay's time in batches beyond this many times the largest seen is mentioned.
+# It is mentioned if this share of the steps is beyond this many times the largest seen.
 _UNSEEN_SHARE, _UNSEEN_RATIO = 0.05, 1.5
 # The page's plot has these shares of that limit.
 _LOADS = (0.2, 0.4, 0.55, 0.7, 0.8, 0.9, 0.95)
@@ -127,9 +126,8 @@ def make_plan(
     part = History(paths).select(selection)
     plan = Plan(slo_of(part.inputs, slo), scenario, [])
     try:
-        server_of(part.inputs)
-        rows = read_requests(part.inputs, part.period)
-        planner = Planner(load_recorded(part.inputs, rows, FOR_PLANS), plan.slo, on_replay)
+        recorded, rows = load_recorded(part.inputs, part.period, FOR_PLANS)
+        planner = Planner(recorded, plan.slo, on_replay)
         plan.requests = len(planner.recorded.traffic.requests)
         plan.recorded, plan.replayed = planner.figures, planner.replayed
         plan.notes += _describe_recording(planner, rows)
@@ -174,8 +172,7 @@ def load_curve(inputs: Inputs, period: Period, slo: Slo | None) -> LoadCurve | N
     """None where `plan` would give no figure."""
     bounds = FOR_ADVICE._replace(least_requests=FOR_PLANS.least_requests)
     try:
-        server_of(inputs)
-        planner = Planner(load_recorded(inputs, read_requests(inputs, period), bounds), slo)
+        planner = Planner(load_recorded(inputs, period, bounds)[0], slo)
         planner.check()
         traffic, most = planner.recorded.traffic, most_per_s(planner, planner.limits)
         rates, steady = [share * most for share in _LOADS], traffic.steady(STEADY_REQUESTS)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from msgspec import Struct
 
 from vllm_probe.analysis.read.history import Part, model_and_layout
-from vllm_probe.analysis.read.rows import read_requests
 from vllm_probe.analysis.simulate.planner import Planner, Scenario
 from vllm_probe.analysis.simulate.recorded import FOR_PLANS, load_recorded, server_of
 from vllm_probe.analysis.simulate.server import (
@@ -59,10 +58,7 @@ def _changes(before: Server, after: Server) -> Changes:
 
 def _check(base: Part, new: Part, changes: Changes) -> Checked:
     slo = slo_of(new.inputs, None)
-    earlier, later = (
-        load_recorded(part.inputs, read_requests(part.inputs, part.period), _BOUNDS)
-        for part in (base, new)
-    )
+    earlier, later = (load_recorded(part.inputs, part.period, _BOUNDS)[0] for part in (base, new))
     planner = Planner(earlier, slo)
     planner.check()
     predicted, happened = planner.predict(Scenario(changes)), later.outcome.figures(slo)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_probe.analysis.read.paths import Inputs
-from vllm_probe.analysis.read.rows import read_requests
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.simulate.capacity import (
     Overload,
@@ -13,7 +12,7 @@ from vllm_probe.analysis.simulate.capacity import (
     sustainable_per_s,
 )
 from vllm_probe.analysis.simulate.planner import Planner, Scenario
-from vllm_probe.analysis.simulate.recorded import FOR_ADVICE, load_recorded, server_of
+from vllm_probe.analysis.simulate.recorded import FOR_ADVICE, load_recorded
 from vllm_probe.analysis.simulate.search import Search, values_toward
 from vllm_probe.analysis.simulate.server import MODELLED_FLAGS, CannotReplayError
 from vllm_probe.causes.finding import UNTESTED, Finding
@@ -50,9 +49,8 @@ def tested(
         first_us, last_us = around_us - _NEAR_US, around_us + _NEAR_US
         period = Period(max(period.first_us, first_us), min(period.last_us, last_us))
     try:
-        server_of(inputs)
-        rows = read_requests(inputs, period)
-        planner = Planner(load_recorded(inputs, rows, FOR_ADVICE, around_us), slo)
+        recorded, rows = load_recorded(inputs, period, FOR_ADVICE, around_us)
+        planner = Planner(recorded, slo)
         if overloaded := overload_finding(planner, rows):
             return _with_overload(findings, overloaded)
         planner.check()

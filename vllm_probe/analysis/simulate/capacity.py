@@ -17,8 +17,8 @@ STEADY_REQUESTS = 600
 _MAX_WARM_UP = 1024
 # The sustainable rate is sought down to this share of the limit, to within this share of itself.
 _LEAST_SHARE, _PRECISION = 1 / 32, 0.04
-# No flag gives more than these, or than so many times the present limits.
-_LARGE_SEQS, _LARGE_STEP_TOKENS, _TIMES_LARGER = 256, 8192, 4
+# The limits that stand for the best flags, and how much larger a capped KV cache is taken to get.
+_LARGE_SEQS, _LARGE_STEP_TOKENS, _TIMES_LARGER = 256, 8192, 16
 # An overload lasts this long, and leaves more requests behind than this and than chance would.
 _MIN_OVERLOAD_US, _MIN_BACKLOG, _DEVIATIONS = 5_000_000, 15, 2.5
 
@@ -79,7 +79,7 @@ def find_overload(planner: Planner, rows: list[RequestRow]) -> Overload | None:
     # A cache that was made small on purpose can be many times larger. Otherwise FP8 doubles it.
     flags = planner.recorded.server.flags
     is_capped = flags.num_gpu_blocks_override or flags.kv_cache_memory_bytes
-    larger = replace(larger, blocks=limits.blocks * (_TIMES_LARGER**2 if is_capped else 2))
+    larger = replace(larger, blocks=limits.blocks * (_TIMES_LARGER if is_capped else 2))
     smaller_steps = replace(larger, step_tokens=max(limits.step_tokens, larger.seqs))
     most = max(most_per_s(planner, each) for each in {limits, larger, smaller_steps})
     # A server that would keep up with enough CPU needs that, and no replica.

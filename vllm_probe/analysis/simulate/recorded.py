@@ -10,7 +10,7 @@ from vllm_probe.analysis.read.engine import engines
 from vllm_probe.analysis.read.history import SavedLaunch, within
 from vllm_probe.analysis.read.losses import find_losses
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, read_launch
-from vllm_probe.analysis.read.rows import read_steps
+from vllm_probe.analysis.read.rows import read_requests, read_steps
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.simulate.costs import StepCosts, fit_costs
 from vllm_probe.analysis.simulate.outcome import Gap, Outcome, Served, quantile
@@ -95,10 +95,13 @@ def served(row: RequestRow) -> Served:
 
 
 def load_recorded(
-    inputs: Inputs, rows: list[RequestRow], bounds: Bounds, around_us: int | None = None
-) -> Recorded:
-    """Of too many `rows`, it takes those around a time of day, or else the busiest."""
-    server = server_of(inputs)
+    inputs: Inputs, asked: Period, bounds: Bounds, around_us: int | None = None
+) -> tuple[Recorded, list[RequestRow]]:
+    """What is replayed, and all the period's requests.
+
+    Of too many, it replays those around a time of day, or else the busiest.
+    """
+    server, rows = server_of(inputs), read_requests(inputs, asked)
     answered = [row for row in rows if row.first_token_us and row.prompt_tokens * row.output_tokens]
     if len(answered) < bounds.least_requests:
         raise TooFewRequestsError(
@@ -117,7 +120,7 @@ def load_recorded(
     if 20 * (len(rows) - len(answered)) > len(rows):
         share = 1 - len(answered) / len(rows)
         recorded.notes.append(f"{share:.0%} of the requests got no token, and are not replayed.")
-    return recorded
+    return recorded, rows
 
 
 def recorded_of(
