@@ -72,6 +72,20 @@ def test_lateness_must_be_consistent_and_material(judge):
     assert judge(slow_mlp(0, 20), clock="host")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("waits", "clock", "late"),
+    [((0.4, 0.35), "host", None), ((0.4, 0.02), "host", 0), ((0.4, 0.35), "cuda", 0)],
+)
+def test_ranks_on_cpus_that_all_wait_for_one_are_not_late_by_less(tmp_path, waits, clock, late):
+    folder = write_launch(tmp_path, serve(60, ranks=2, clock=clock, plant=slow_mlp(0, 3)))
+    for rank, share in enumerate(waits):
+        sample = {"run": RUN, "host": "node-a", "pid": 90 + rank, "role": "worker", "dp_rank": 0}
+        sample |= {"tp_rank": rank, "pp_rank": 0, "time_unix_us": START_US, "monotonic_us": 1}
+        sample |= {"period_us": 10**6, "cpu_wait_us": round(share * 10**6)}
+        write_jsonl(folder / f"host-node-a-{90 + rank}.jsonl", [sample])
+    assert summary(folder)["late_rank"] == late
+
+
 def test_a_rank_that_becomes_late_near_the_end_is_named(judge):
     rank, _, verdict = judge(slow_mlp(1, when=lambda number: number >= 300), steps=400)
     assert (rank, verdict["region"]) == (1, "layer.mlp")

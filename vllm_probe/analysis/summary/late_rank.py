@@ -60,6 +60,15 @@ WHERE kind = 'record' AND layered AND is_serving(phase)
 """
 
 
+# Ranks on CPUs that all wait for one do so unevenly, for seconds at a time, and the all-reduce
+# shows the difference. So lateness there must exceed the wait of the rank that waited least.
+_SHARED_CPU_WAIT = f"""
+SELECT {_GROUP}, min(share) AS wait_share FROM (
+    SELECT {_GROUP}, sum(cpu_wait_us) / sum(period_us) AS share
+    FROM host_samples WHERE role = 'worker' GROUP BY {_GROUP}, tp_rank
+) GROUP BY ALL"""
+
+
 class RankLateness(Placement):
     basis: str
     steps: int
@@ -103,6 +112,7 @@ def is_late(cost_ms: float, forward_ms: float) -> bool:
 
 
 def late_rank(database: Database) -> Lateness:
+    """It needs the table `host_samples`."""
     database.run(_EAGER)
     sizes = database.value(f"""SELECT list(ranks) FROM (SELECT count(DISTINCT tp_rank) AS ranks
         FROM firsts GROUP BY {_GROUP} HAVING ranks > 1)""")
@@ -142,9 +152,10 @@ def _measure(database: Database, basis: str) -> list[_Measured]:
     query = f"""
         WITH limits AS (
             SELECT {_GROUP}, peers, median(forward_ms) AS typical_ms,
-                greatest(if(bool_or(on_cpu), {_MIN_LATE_MS_ON_CPU}, {MIN_LATE_MS}),
-                    {LATE_SHARE} * typical_ms) AS limit_ms
-            FROM lateness GROUP BY {_GROUP}, peers
+                greatest({LATE_SHARE} * typical_ms, if(bool_or(on_cpu),
+                    greatest({_MIN_LATE_MS_ON_CPU}, any_value(wait_share) * typical_ms),
+                    {MIN_LATE_MS})) AS limit_ms
+            FROM lateness LEFT JOIN ({_SHARED_CPU_WAIT}) USING ({_GROUP}) GROUP BY {_GROUP}, peers
         ), measured AS (
             SELECT peers, tp_rank, part, count(*) AS steps, median(late_ms) AS late_ms,
                 median(cost_ms) AS cost_ms, avg((cost_ms >= limit_ms / 2)::INTEGER) AS consistency,
