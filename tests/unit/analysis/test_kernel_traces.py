@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from tests.unit.analysis import kernels
 from tests.unit.analysis.kernels import LAYERS, MLP, Trace, annotation, decoding, forward
 from tests.unit.analysis.workload import command, serve, summary, write_launch
-from vllm_probe.analysis.read import blocks, trace_events
+from vllm_probe.analysis.read import blocks, torch_trace, trace_events
 from vllm_probe.analysis.traces.position import regions_of
 from vllm_probe.analysis.traces.rules import Kind, kind_of
+from vllm_probe.analysis.traces.steps import steps_of
 
 DECODE = annotation(decode=8)
 
@@ -78,11 +79,77 @@ def test_vllms_first_annotation_counts_requests(tmp_path):
     assert counts(result) == {"prefill": 1, "mixed": 1, "decode": 2}
 
 
-def test_without_annotations_only_a_replayed_step_is_known_to_decode(tmp_path):
+def test_without_annotations_a_replayed_step_decodes(tmp_path):
     trace = Trace().step(forward()).step(forward(), graph=True).step(forward(), graph=True)
     result = summary(trace.save(tmp_path / "t.json"))
     assert counts(result) == {"unknown": 1, "decode": 2}
     assert region_us(result) == trace.true_us
+
+
+CONTEXT = "fmhaSm100aKernel_QkvE4m3OBfloat16H64PagedKvCausalP16VarSeqQ128Kv128PersistentContext"
+FOR_GEN = "fmhaSm100fKernel_QkvE4m3OBfloat16H128PagedKvCausalP64VarSeqQ8Kv128StaticSwapsAbForGen"
+ROCM_PAGED = "void paged_attention_ll4mi_QKV_mfma16_kernel<__hip_bfloat16>"
+PREPARE_PREFILL = kernels.within("step.execute", "_prepare_prefill_inputs_kernel")
+PREPARE = kernels.within(
+    "step.execute", "_prepare_pos_seq_lens_kernel", "_combine_sampled_and_draft_tokens_kernel"
+)
+
+
+def attending(*names):
+    return forward(kernels.dense([kernels.CUBLAS], names))
+
+
+def phases(tmp_path, trace):
+    return [step.phase for step in steps_of(torch_trace.read_trace(trace.save(tmp_path / "t")))]
+
+
+@pytest.mark.parametrize(
+    ("names", "phase"),
+    [
+        ([CONTEXT], "prefill"),
+        ([CONTEXT, FOR_GEN], "prefill"),
+        ([FOR_GEN], "decode"),
+        ([kernels.FLASHINFER, FOR_GEN], "unknown"),
+        ([FOR_GEN.replace("H128", "HQk576HV512")], "unknown"),
+        (["_fwd_kernel", ROCM_PAGED], "prefill"),
+        ([ROCM_PAGED], "decode"),
+        (["kernel_unified_attention_2d", "kernel_unified_attention_3d"], "decode"),
+        (["kernel_unified_attention_2d"], "unknown"),
+        (["_causal_conv1d_fwd_kernel", "_causal_conv1d_update_kernel", kernels.FA3], "prefill"),
+        (["_causal_conv1d_update_kernel", kernels.FA3], "decode"),
+        ([kernels.FLASHINFER], "unknown"),
+        ([kernels.FLASH_MLA], "unknown"),
+    ],
+)
+def test_without_annotations_only_a_kernel_of_one_phase_shows_it(tmp_path, names, phase):
+    assert phases(tmp_path, Trace().step(attending(*names))) == [phase]
+
+
+def test_the_runners_own_kernels_show_a_prefill_whatever_the_attention(tmp_path):
+    trace = (
+        Trace().step(PREPARE + forward()).step(PREPARE_PREFILL + PREPARE + forward(), graph=True)
+    )
+    trace.step(PREPARE + forward())
+    # The first step's tokens are copied out on another stream, after the second step has begun.
+    copy = next(event for event in trace.events if "DtoH" in event["name"])
+    copy |= {"ts": copy["ts"] + 45, "tid": 8}
+    assert phases(tmp_path, trace) == ["decode", "prefill", "decode"]
+    assert "include the mixed" in " ".join(command("summary", tmp_path / "t").stdout.split())
+
+
+def test_draft_tokens_are_not_taken_for_a_prefill(tmp_path):
+    verify = [*PREPARE, *attending(CONTEXT), ("_rejection_kernel", "step.sample")]
+    draft = PREPARE_PREFILL + attending(CONTEXT)
+    assert phases(tmp_path, Trace().step(verify).step(draft)) == ["decode", "unknown"]
+    # This drafter's choice of tokens does not show, so it is read as the start of the next step.
+    assert phases(tmp_path, Trace().step(draft[:-2]).step(verify)) == ["decode"]
+
+
+@pytest.mark.parametrize(("mlp_us", "warns"), [(500, True), (11, False)])
+def test_unknown_steps_of_unlike_lengths_are_said_to_be_pooled(tmp_path, mlp_us, warns):
+    path = Trace().step(forward(), us={MLP: mlp_us}).step(forward()).save(tmp_path / "t.json")
+    assert counts(summary(path)) == {"unknown": 2}
+    assert ("may mix prefill" in " ".join(command("summary", path).stdout.split())) == warns
 
 
 def test_a_second_forward_in_a_step_is_the_drafters(tmp_path):
@@ -125,23 +192,42 @@ def test_idle_time_leaves_out_a_wait_for_a_request(tmp_path):
     assert "--enforce-eager" in next(f for f in result["findings"] if f["problem"])["advice"]
 
 
-def test_a_kernel_that_was_launched_early_does_not_count_its_wait(tmp_path):
-    trace = decoding()
+def launched_early(trace, stream=7):
+    """Every other kernel starts 8 us before the one before it ends."""
     for event in [event for event in trace.events if event["pid"] == 0][1::2]:
-        event["ts"], event["dur"] = event["ts"] - 8, event["dur"] + 8
-    result = summary(trace.save(tmp_path / "t.json"))
-    assert region_us(result) == trace.true_us
-    assert result["phases"]["decode"]["overlap_ms"] == 0
+        event |= {"ts": event["ts"] - 8, "dur": event["dur"] + 8, "tid": stream}
+    return trace
 
 
-def test_kernels_on_two_streams_count_in_full_and_their_overlap_is_shown(tmp_path):
-    trace = decoding(steps=1)
-    beside = [event for event in trace.events if event["pid"] == 0][5]
-    trace.events.append(beside | {"name": "zqx_kernel", "tid": 8, "dur": 50})
+@pytest.mark.parametrize("stream", [7, 8])
+def test_a_kernel_that_was_launched_early_does_not_count_its_wait(tmp_path, stream):
+    trace = launched_early(decoding(steps=1), stream)
     result = summary(path := trace.save(tmp_path / "t.json"))
-    assert region_us(result) == trace.true_us | {"unclassified": 50}
+    assert region_us(result) == trace.true_us
+    assert result["phases"]["decode"]["overlap_ms"] == pytest.approx(len(forward()) // 2 * 0.008)
+    assert "kernels overlap by" in " ".join(command("summary", path).stdout.split())
+
+
+def test_a_long_kernel_on_another_stream_has_only_the_time_in_which_no_other_runs(tmp_path):
+    trace = Trace().step(forward(), DECODE, gap_us=2)
+    beside = [event for event in trace.events if event["pid"] == 0][5]
+    trace.events.append(beside | {"name": "zqx_kernel", "tid": 8, "dur": 59})
+    result = summary(trace.save(tmp_path / "t.json"))
+    assert region_us(result) == trace.true_us | {"unclassified": 9}
     assert result["phases"]["decode"]["overlap_ms"] == pytest.approx(0.05)
-    assert "other streams" in " ".join(command("summary", path).stdout.split())
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 20), st.booleans()), min_size=1))
+def test_each_instant_is_one_kernels_or_idle(times):
+    each = [torch_trace.Kernel(start, us, "k", int(second)) for start, us, second in sorted(times)]
+    spans = [torch_trace.Span(start, start + 1, DECODE) for start in (0, 1)]
+    steps = steps_of(torch_trace.Trace("t", 0, None, True, each, spans, None))
+    busy = {instant for start, us, _ in times for instant in range(start, start + us)}
+    own_us = sum(us for _, us, _ in times) - 1000 * sum(step.overlap_ms for step in steps)
+    assert own_us == pytest.approx(len(busy), abs=1e-6)
+    whole_us = max(kernel.end_us for kernel in each) - each[0].start_us
+    assert sum(kernel.idle_us for kernel in each) == whole_us - len(busy)
 
 
 def test_one_long_pause_is_not_blamed_on_launches(tmp_path):
@@ -283,6 +369,12 @@ def test_compare_names_the_region_and_the_kernel_that_slowed(tmp_path):
     (row,) = result["regressions"]
     assert (row["region"], row["change_percent"]) == (MLP, pytest.approx(20))
     assert result["kernel_changes"][0]["name"] == kernels.CUBLAS
+
+
+def test_more_overlap_in_the_same_time_is_no_regression(tmp_path):
+    result = compared(tmp_path, decoding(), launched_early(decoding(), 8), "--fail-above", 5)
+    assert result["regressions"] == result["kernel_changes"] == []
+    assert result["new"]["traces"][0]["kernel_ms"] == result["base"]["traces"][0]["kernel_ms"]
 
 
 def test_another_mix_of_batches_is_no_regression(tmp_path):

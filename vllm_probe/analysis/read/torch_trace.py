@@ -8,6 +8,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from vllm_probe.analysis.read.archives import unpack
 from vllm_probe.analysis.read.blocks import first_bytes
 from vllm_probe.analysis.read.errors import STDIN, InputError, name_of
@@ -27,7 +29,7 @@ _OPERATOR, _ANNOTATION = "cpu_op", "user_annotation"
 _CATEGORIES = frozenset((*_ON_DEVICE, *_LAUNCHES, _OPERATOR, _ANNOTATION))
 
 
-class Kernel(NamedTuple):
+class Kernel(msgspec.Struct, gc=False):
     """Work on the device. On a CPU, an operator that no other has called."""
 
     start_us: float
@@ -38,6 +40,14 @@ class Kernel(NamedTuple):
     # The operator that launched it, such as `aten::mm`; or empty.
     operator: str = ""
     in_graph: bool = False
+    # Dividing a trace into steps sets these: the part of its duration that counts for other
+    # kernels, and the time just before it in which none ran.
+    overlap_us: float = 0.0
+    idle_us: float = 0.0
+
+    @property
+    def end_us(self) -> float:
+        return self.start_us + self.duration_us
 
 
 class Span(NamedTuple):
@@ -103,7 +113,6 @@ def read_trace(path: Path) -> Trace:
     busiest = max(places, key=places.__getitem__, default=None)
     events = [event for event in events if getattr(event, place) == busiest]
     kernels = _kernels(events, by_category) if on_gpu else _outermost_operators(events)
-    kernels.sort(key=attrgetter("start_us"))
     spans = [
         Span(event.start_us, event.start_us + event.duration_us, event.name)
         for event in _in_order(by_category[_ANNOTATION])
@@ -145,11 +154,7 @@ def _in_order(events: list[Event]) -> Iterator[Event]:
 
 
 def _kernels(events: list[Event], by_category: dict[str, list[Event]]) -> list[Kernel]:
-    """A replay's kernels all carry the correlation id of their graph's launch.
-
-    A kernel that was launched early waits for the one before it on its stream, so it counts from
-    the end of that one.
-    """
+    """A replay's kernels all carry the correlation id of their graph's launch."""
     launches: dict[int | None, Event] = {
         event.correlation: event
         for category in _LAUNCHES
@@ -162,17 +167,13 @@ def _kernels(events: list[Event], by_category: dict[str, list[Event]]) -> list[K
         if event.operator_id
     }
     kernels = []
-    stream_ends_us: dict[int | str | None, float] = {}
     for event in _in_order(events):
-        start_us = max(event.start_us, stream_ends_us.get(event.tid, event.start_us))
-        duration_us = max(event.duration_us - (start_us - event.start_us), 0)
-        stream_ends_us[event.tid] = start_us + duration_us
         launch = launches.get(event.correlation)
         in_graph = launch is not None and "GraphLaunch" in launch.name
         kernels.append(
             Kernel(
-                start_us,
-                duration_us,
+                event.start_us,
+                max(event.duration_us, 0),
                 event.name,
                 launch.start_us if launch else None,
                 "" if in_graph else operators.get(event.operator_id, ""),
@@ -188,5 +189,5 @@ def _outermost_operators(events: list[Event]) -> list[Kernel]:
     for event in _in_order(events):
         if (start_us := event.start_us) >= end_us and "::" in event.name:
             kernels.append(Kernel(start_us, max(event.duration_us, 0), event.name, start_us))
-            end_us = start_us + kernels[-1].duration_us
+            end_us = kernels[-1].end_us
     return kernels

@@ -130,7 +130,8 @@ def _add(result: Fold, trace: Trace, steps: list[Step]) -> None:
 def _fold_step(result: Fold, step: Step) -> None:
     durations_us: dict[tuple[str, str], list[float]] = {}
     for kernel, region in zip(step.kernels, step.regions, strict=True):
-        durations_us.setdefault((region, kernel.name), []).append(kernel.duration_us)
+        own_us = kernel.duration_us - kernel.overlap_us
+        durations_us.setdefault((region, kernel.name), []).append(own_us)
     for (region, name), each_us in durations_us.items():
         ms = sum(each_us) / 1000
         step.region_ms[region] = step.region_ms.get(region, 0) + ms

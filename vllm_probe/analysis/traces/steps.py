@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from vllm_probe.analysis.read.torch_trace import Kernel, Span, Trace
 from vllm_probe.analysis.summary.region_names import is_known_region
+from vllm_probe.analysis.traces.phase import phase_of, speculates
 from vllm_probe.analysis.traces.position import forward_ends, has_layers, regions_of
 from vllm_probe.analysis.traces.rules import Kind, kind_of
 from vllm_probe.formats.capture import STEP_ANNOTATION
@@ -30,6 +32,7 @@ class Step:
     # vLLM's estimates, which only a capture has.
     work: dict[str, int] = field(default_factory=dict)
     warm_up: bool = False
+    annotated: bool = True
     # Each kernel, and its region. Folding empties both, and keeps the sums in `region_ms`.
     kernels: list[Kernel] = field(default_factory=list)
     regions: list[str] = field(default_factory=list)
@@ -38,11 +41,12 @@ class Step:
     # The time in which no kernel ran: inside the step, and before it if it decodes.
     idle_ms: float = 0.0
     longest_idle_ms: float = 0.0
-    # The idle time, and the time in which some kernel ran. Streams may overlap.
-    elapsed_ms: float = 0.0
+    # What the kernels' durations add up to beyond `kernel_ms`.
+    overlap_ms: float = 0.0
 
     @property
     def kernel_ms(self) -> float:
+        """The time in which the device was busy."""
         return sum(self.region_ms.values())
 
 
@@ -50,6 +54,8 @@ def steps_of(trace: Trace) -> list[Step]:
     """The steps that ran a kernel, in order."""
     named = _named_regions(trace)
     kernels = trace.kernels if trace.on_gpu else _with_time_between(trace.kernels, named)
+    for stretch in _busy_stretches(kernels):
+        _measure_overlaps(stretch)
     begun = list(_annotated_steps(trace))
     starts_us = [span.start_us for span, _ in begun]
     before: list[Kernel] = []
@@ -60,8 +66,12 @@ def steps_of(trace: Trace) -> list[Step]:
             group = groups[bisect_right(starts_us, kernel.launch_us)]
         group.append(kernel)
     steps = [*_steps_from_kernels(before), *(step for _, step in begun if step.kernels)]
-    _measure_idleness(steps)
     for step in steps:
+        # Before a step that may not decode, the server may just have been waiting for a request.
+        follows_work = step is not steps[0] and step.phase in ("decode", "mixed")
+        gaps_ms = [kernel.idle_us / 1000 for kernel in step.kernels[0 if follows_work else 1 :]]
+        step.idle_ms, step.longest_idle_ms = sum(gaps_ms, 0.0), max(gaps_ms, default=0.0)
+        step.overlap_ms = sum(kernel.overlap_us for kernel in step.kernels) / 1000
         step.regions = _regions(step.kernels, named)
         step.replayed = any(kernel.in_graph for kernel in step.kernels)
     return [step for step in steps if not step.warm_up]
@@ -88,34 +98,50 @@ def _annotated_steps(trace: Trace) -> Iterator[tuple[Span, Step]]:
 
 
 def _steps_from_kernels(kernels: list[Kernel]) -> Iterator[Step]:
-    """Without annotations, a step is known to decode only if its attention replays in a graph."""
+    if all(kernel.launch_us is not None for kernel in kernels):
+        # On the device, the copy of one step's tokens may come after the next step's first kernels.
+        kernels = sorted(kernels, key=attrgetter("launch_us"))
     kinds = _kinds(kernels)
     if not has_layers(kinds):
         return
+    has_drafts = speculates(kernels)
     for start, end in pairwise([0, *forward_ends(kinds), len(kinds)]):
-        own = zip(kernels[start:end], kinds[start:end], strict=True)
-        decodes = any(kernel.in_graph and kind is Kind.ATTENTION for kernel, kind in own)
-        yield Step("decode" if decodes else "unknown", kernels=kernels[start:end])
+        own = kernels[start:end]
+        yield Step(phase_of(own, kinds[start:end], has_drafts), annotated=False, kernels=own)
 
 
 def _kinds(kernels: list[Kernel]) -> tuple[Kind, ...]:
     return tuple([kind_of(kernel.name, kernel.operator) for kernel in kernels])
 
 
-def _measure_idleness(steps: list[Step]) -> None:
-    """Before a step that decodes nothing, the server may just have been waiting for a request."""
-    busy_until_us = None
-    for step in steps:
-        if busy_until_us is None or step.phase not in ("decode", "mixed"):
-            busy_until_us = step.kernels[0].start_us
-        began_us = busy_until_us
-        for start_us, duration_us, _, _, _, _ in step.kernels:
-            if start_us > busy_until_us:
-                step.idle_ms += (gap_ms := (start_us - busy_until_us) / 1000)
-                step.longest_idle_ms = max(step.longest_idle_ms, gap_ms)
-            if start_us + duration_us > busy_until_us:
-                busy_until_us = start_us + duration_us
-        step.elapsed_ms = (busy_until_us - began_us) / 1000
+def _busy_stretches(kernels: list[Kernel]) -> Iterator[list[Kernel]]:
+    """The runs of kernels that overlap. It also sets the idle time before each kernel."""
+    first, busy_until_us = 0, kernels[0].start_us if kernels else 0.0
+    for index, kernel in enumerate(kernels):
+        if kernel.start_us >= busy_until_us:
+            if index - first > 1:
+                yield kernels[first:index]
+            first, kernel.idle_us = index, kernel.start_us - busy_until_us
+        busy_until_us = max(busy_until_us, kernel.end_us)
+    yield kernels[first:]
+
+
+def _measure_overlaps(kernels: list[Kernel]) -> None:
+    """Give each instant to the running kernel that ends first.
+
+    So a kernel that was launched early does not count its wait for the one before it, and a long
+    transfer on another stream does not take the time of the kernels that run beside it.
+    """
+    # The times that are given away, in order.
+    taken: list[tuple[float, float]] = []
+    for kernel in sorted(kernels, key=attrgetter("end_us")):
+        first_us, overlap_us = kernel.start_us, 0.0
+        while taken and taken[-1][1] > kernel.start_us:
+            from_us, until_us = taken.pop()
+            overlap_us += until_us - max(from_us, kernel.start_us)
+            first_us = min(first_us, from_us)
+        kernel.overlap_us = min(overlap_us, kernel.duration_us)
+        taken.append((first_us, kernel.end_us))
 
 
 def _named_regions(trace: Trace) -> list[Span]:
@@ -146,7 +172,7 @@ def _with_time_between(operators: list[Kernel], named: list[Span]) -> list[Kerne
         for operator in [*operators[max(first - 1, 0) : last], Kernel(end_us, 0, "", None)]:
             if (gap_us := operator.start_us - start_us) > 0:
                 added.append(Kernel(start_us, gap_us, BETWEEN_OPERATORS, start_us))
-            start_us = max(start_us, operator.start_us + operator.duration_us)
+            start_us = max(start_us, operator.end_us)
     return sorted(operators + added, key=lambda kernel: kernel.start_us)
 
 

@@ -24,6 +24,8 @@ _KERNELS_SHOWN = 3
 # A region or a kernel with less of its phase's time has no line among the top kernels.
 _SHOWN_SHARE = 0.01
 _UNCLASSIFIED_SHARE = 0.05
+# A mean says little about steps of which one takes this many times as long as another.
+_UNLIKE_STEPS = 2
 # So that a table fits 100 columns.
 _NAME_CHARACTERS = 48
 _NAME_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|^std::enable_if.*?::type ")
@@ -114,8 +116,16 @@ def _scope(fold: Fold) -> Section[Any]:
     ]
     if len(fold.traces) > 1:
         lines.append("Each figure is a mean over the traces' steps. --rank picks one rank.")
-    if "unknown" in fold.phases:
-        lines.append("A step's phase is unknown where vLLM did not annotate it.")
+    if any(step.phase == "prefill" and not step.annotated for step in fold.steps):
+        lines.append("Where vLLM did not annotate them, the prefill steps include the mixed ones.")
+    if unknown_ms := [step.kernel_ms for step in fold.phases.get("unknown", ())]:
+        line = "A step's phase is unknown where neither vLLM's annotations nor its kernels show it."
+        if max(unknown_ms) > _UNLIKE_STEPS * min(unknown_ms):
+            line += (
+                f" Those steps have from {duration(min(unknown_ms))} to "
+                f"{duration(max(unknown_ms))} of work, so their means may mix prefill and decode."
+            )
+        lines.append(line)
     data = {"traces": fold.traces, "kernel_ms": kernel_ms, "notes": fold.notes}
     return Section(data, lines=[*lines, *fold.notes])
 
@@ -139,15 +149,15 @@ def _ranks(fold: Fold) -> Section[Any]:
 
 def _phase_times(steps: list[Step]) -> PhaseTimes:
     tokens = [step.tokens for step in steps if step.tokens is not None]
-    elapsed_ms, idle_ms = mean(s.elapsed_ms for s in steps), mean(s.idle_ms for s in steps)
-    kernel_ms = mean(step.kernel_ms for step in steps)
+    kernel_ms, idle_ms = mean(s.kernel_ms for s in steps), mean(s.idle_ms for s in steps)
+    elapsed_ms = kernel_ms + idle_ms
     return PhaseTimes(
         count=len(steps),
         graph_steps=sum(step.replayed for step in steps),
         mean_tokens=mean(tokens) if len(tokens) == len(steps) else None,
         mean_ms=elapsed_ms,
         kernel_ms=kernel_ms,
-        overlap_ms=round(max(kernel_ms + idle_ms - elapsed_ms, 0), 6),
+        overlap_ms=round(mean(step.overlap_ms for step in steps), 6),
         idle_ms=idle_ms,
         longest_idle_ms=max(step.longest_idle_ms for step in steps),
         idle_share=idle_ms / elapsed_ms if elapsed_ms else None,
@@ -176,8 +186,8 @@ def _phases(fold: Fold) -> Section[Any]:
         else "Outside is the time in no operator or region: Python, and waiting for the engine."
     )
     overlaps = [
-        f"In {_a_step(phase)}, {duration(row.overlap_ms)} of the kernels' time runs beside "
-        "other kernels, on other streams. So the regions add up to more than the GPU's busy time."
+        f"In {_a_step(phase)}, kernels overlap by {duration(row.overlap_ms)}, on other streams or "
+        "by an early launch. That time counts once, for the kernel that ends first."
         for phase, row in rows.items()
         if fold.on_gpu and row.overlap_ms > _SHOWN_SHARE * row.kernel_ms
     ]
@@ -295,7 +305,7 @@ def _near_limit(fold: Fold) -> Section[Any]:
             known = [step for step in steps if flops in step.work and moved in step.work]
             for step in known:
                 own_ms = sum(step.region_ms.get(region, 0) for region in regions)
-                ms += own_ms if regions else step.elapsed_ms - step.idle_ms
+                ms += own_ms if regions else step.kernel_ms
             work = (sum(step.work[key] for step in known) for key in (flops, moved))
             totals.append(near_limit.Total(phase, part, *work, ms=ms))  # type: ignore[misc]
     return near_limit.from_totals(totals, fold.gpu_name, fold.flags)
