@@ -74,6 +74,93 @@ def test_the_advised_flag_fits_the_release(judge, version, flags, change):
     assert all(release_has(version, name) for name in names_in(first["advice"]))
 
 
+TOKENS = "compilation.max_cudagraph_capture_size"
+REQUESTS = "compilation.max_decode_cudagraph_capture_requests"
+DECODE_FLAG = "-cc.max_decode_cudagraph_capture_requests"
+PEERS = {"data_parallel_size": 2}
+
+
+@pytest.fixture
+def sized(tmp_path):
+    def sized(flags, large="none", small="full", *, every=5, gaps_ms=(1, 12), launch=False, v=None):
+        """Batches of 8 take 10 ms, and one in `every` has 40 and takes 14 ms. Each has a gap."""
+
+        def plant(step):
+            is_large = step.number % every == 2
+            step.gap_ms, step.metadata["graph"] = gaps_ms[is_large], large if is_large else small
+            if is_large:
+                step.requests = step.tokens = 40
+                step.ms[0]["layer.mlp"] += 4
+
+        records = serve(100, detail_every=0, plant=plant)
+        for record in records:
+            if launch and record["metadata"]["requests"] == 40:
+                record["regions"]["model.forward"]["host_ms"] = 12.9
+        return summary(
+            write_launch(tmp_path, records, flags=flags, versions={"vllm": v or "0.35.0"})
+        )
+
+    return sized
+
+
+def changes(result):
+    found = [finding for finding in result["findings"] if finding["kind"] == "bound"]
+    return [(each["flag"], each["now"], each["value"]) for f in found for each in f["changes"]]
+
+
+def test_a_few_batches_past_the_graphs_are_judged_by_themselves(sized):
+    result = sized({TOKENS: 32}, every=10, v="0.33.0")
+    assert result["bound"]["device_idle_share"] < limits.HOST_BOUND_IDLE_SHARE
+    assert (result["bound"]["verdict"], result["findings"][0]["kind"]) == ("host", "bound")
+    assert changes(result) == [("--max-cudagraph-capture-size", 32, 40)]
+    # Their share of the time, the idle share in them, and that in the others.
+    assert re.findall(r"\d+%", result["findings"][0]["text"]) == ["21%", "46%", "9%"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "change"),
+    [
+        ({TOKENS: 8192, REQUESTS: 32}, {"large": "piecewise"}, (DECODE_FLAG, 32, 40)),
+        ({TOKENS: 8192, REQUESTS: 32} | PEERS, {"large": "piecewise"}, (DECODE_FLAG, 32, 40)),
+        ({TOKENS: 8192}, {"large": "piecewise"}, (DECODE_FLAG, None, 40)),
+        ({TOKENS: 32}, {"gaps_ms": (1, 1), "launch": True}, (DECODE_FLAG, None, 40)),
+        (
+            {TOKENS: 32},
+            {"small": "piecewise"},
+            ("-cc.max_prefill_cudagraph_capture_tokens", 32, 40),
+        ),
+    ],
+)
+def test_host_bound_batches_past_the_graphs_get_larger_graphs(sized, flags, options, change):
+    assert changes(sized(flags, **options)) == [change]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        pytest.param({TOKENS: 32}, {"gaps_ms": (1, 2)}, id="not host-bound"),
+        pytest.param({TOKENS: 32}, {"every": 50}, id="little of the time"),
+        pytest.param({TOKENS: 32}, {"gaps_ms": (12, 12)}, id="as idle inside graphs"),
+        pytest.param({TOKENS: 32, "enforce_eager": True}, {"small": "none"}, id="eager"),
+        pytest.param({TOKENS: 32, "pipeline_parallel_size": 2}, {}, id="a pipeline"),
+        pytest.param({TOKENS: 512} | PEERS, {}, id="a peer has no graph"),
+        pytest.param({TOKENS: 512} | PEERS, {"large": "piecewise"}, id="a peer prefills"),
+        pytest.param({TOKENS: 512, REQUESTS: 64}, {"large": "piecewise"}, id="it fits"),
+        pytest.param({TOKENS: 512}, {"large": "piecewise", "v": "0.33.0"}, id="one limit"),
+        pytest.param(
+            {TOKENS: 512, "speculative.method": "ngram"}, {"large": "piecewise"}, id="uneven drafts"
+        ),
+        pytest.param(
+            {TOKENS: 512, REQUESTS: 32},
+            {"large": "piecewise", "small": "piecewise"},
+            id="no full graphs",
+        ),
+    ],
+)
+def test_other_steps_outside_graphs_do_not(sized, flags, options):
+    assert not [flag for flag, _, _ in changes(sized(flags, **options)) if "graph" in flag]
+
+
 @pytest.mark.parametrize(
     ("version", "flag"),
     [

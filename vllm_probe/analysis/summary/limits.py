@@ -16,6 +16,8 @@ HOST_BOUND_IDLE_SHARE = 0.2
 # A host that needs this much of the device's time to launch a model's kernels is being waited for.
 _LAUNCH_BOUND_SHARE = 0.9
 _PADDING_SHARE = 0.1
+# Batches that are too large for the graphs matter from this share of the decoding time.
+_PAST_GRAPHS_SHARE = 0.1
 # A longer gap is a pause, which is a finding of its own and says nothing about the other steps.
 _PAUSE_MS = 1000
 # The kernels that prepare a batch take 0.03 to 0.18 ms in published traces. A run's own minimum
@@ -25,6 +27,7 @@ _PREPARING_KERNELS_MS = 0.2
 _MAX_PREPARATIONS = 5000
 # Later releases have it on wherever it works, and refuse to start if it is forced elsewhere.
 _ASYNC_OFF_BY_DEFAULT = Releases(gone_in="0.14")
+_GRAPHS_PRICE = "a longer start, and some GPU memory"
 _ON_CPU = "the records have no device's times, as on a CPU, which is host and device at once."
 _HEADLINE = "The GPU waits for the host, which limits the speed of decoding."
 
@@ -60,9 +63,26 @@ class _Decoding(msgspec.Struct):
     before_sampling_ms: float | None
     # The most that it can have waited for its batch in records that do not say.
     unseen_ms: float | None
-    # The largest batch, if most steps that only decode replayed no graph.
-    eager_tokens: int | None
-    eager_requests: int | None
+    most_tokens: int | None
+    most_requests: int | None
+
+    @property
+    def total_ms(self) -> float:
+        return self.forwards * (self.step_ms or 0)
+
+
+class _Graphs(msgspec.Struct):
+    """What the steps that only decode replayed."""
+
+    largest_full: int | None
+    smallest_piecewise: int | None
+
+
+class _PastGraphs(msgspec.Struct):
+    """Why batches past the largest graph make the host the limit, and how to give them graphs."""
+
+    explanation: str
+    change: Change
 
 
 def idle_while_preparing(device_ms: str = "prepare_ms") -> str:
@@ -79,11 +99,13 @@ def idle_while_preparing(device_ms: str = "prepare_ms") -> str:
 def section(recording: Recording) -> Section[Limits]:
     decoding = _measure(recording)
     bound = _judge(decoding, recording)
+    if past := _past_graphs(decoding, recording):
+        bound = Bound("host", bound.device_idle_share, past.explanation)
     opening = (
         f"{bound.verdict.title()}-bound" if bound.verdict else "Host- or device-bound does not show"
     )
     lines = [f"{opening}: {bound.explanation}"] * (bound.explanation != _ON_CPU)
-    found = [_host_bound(lines[0], decoding, recording)] if bound.verdict == "host" else []
+    found = [_host_bound(lines[0], past, recording)] if bound.verdict == "host" else []
     query = """
         SELECT sum(tokens) AS tokens, sum(padded_tokens) AS padded_tokens,
             1 - sum(tokens) / sum(padded_tokens) AS waste_share
@@ -101,10 +123,10 @@ def section(recording: Recording) -> Section[Limits]:
     return Section(Limits(bound, padding), found, lines=lines)
 
 
-def _measure(recording: Recording) -> _Decoding:
+def _measure(recording: Recording, where: str = "true") -> _Decoding:
     old_records = idle_while_preparing("if(prepare_ms IS NULL, regions['step.execute'].self_ms, 0)")
     decoding = f"""warm WHERE decode_tokens > 0 AND is_serving(phase) AND forward_ms IS NOT NULL
-        AND coalesce(device_gap_ms, 0) < {_PAUSE_MS}"""
+        AND coalesce(device_gap_ms, 0) < {_PAUSE_MS} AND {where}"""
     query = f"""
         WITH every_step AS MATERIALIZED (
             SELECT count(*) AS forwards, count(*) FILTER (clock = 'host') AS on_host,
@@ -114,9 +136,7 @@ def _measure(recording: Recording) -> _Decoding:
                 avg(device_gap_ms + step_ms(forward_ms, sample_gap_ms)) AS step_ms,
                 avg(device_gap_ms) AS between_ms,
                 avg(coalesce(sample_gap_ms, 0)) AS before_sampling_ms,
-                avg((graph = 'none')::INTEGER) FILTER (phase = 'decode') > 0.5 AS eager,
-                if(eager, max(tokens) FILTER (phase = 'decode'), NULL) AS eager_tokens,
-                if(eager, max(requests) FILTER (phase = 'decode'), NULL) AS eager_requests
+                max(tokens) AS most_tokens, max(requests) AS most_requests
             FROM {decoding}
         )
         FROM every_step, (
@@ -178,22 +198,77 @@ def graph_size_flag(version: str | None, phase: str) -> str | None:
     return next((flag for flag in flags if release_has(version, flag)), None)
 
 
-def _host_bound(text: str, decoding: _Decoding, recording: Recording) -> Finding:
-    flags, versions = recording.flags, {each.versions.get("vllm") for each in recording.launches}
-    version = versions.pop() if len(versions) == 1 else None
-    graph_flag = graph_size_flag(version, "decode")
-    largest = flags.get("compilation.max_cudagraph_capture_size")
-    too_large = isinstance(largest, int) and 0 < largest < (decoding.eager_tokens or 0)
-    graphs_price = "a longer start, and some GPU memory"
+def _version(recording: Recording) -> str | None:
+    versions = {launch.versions.get("vllm") for launch in recording.launches}
+    return versions.pop() if len(versions) == 1 else None
+
+
+def _past_graphs(decoding: _Decoding, recording: Recording) -> _PastGraphs | None:
+    """A batch that fits can lose its graph too, as for a data-parallel peer's. It is left out."""
+    flags, version = recording.flags, _version(recording)
+    max_tokens = flags.get("compilation.max_cudagraph_capture_size")
+    if not (isinstance(max_tokens, int) and max_tokens > 0):
+        return None
+    if flags.get("enforce_eager") or not decoding.total_ms:
+        return None
+    max_requests = flags.get("compilation.max_decode_cudagraph_capture_requests")
+    max_requests = max_requests if isinstance(max_requests, int) else None
+    query = """
+        SELECT max(coalesce(padded_tokens, tokens)) FILTER (graph = 'full') AS largest_full,
+            min(requests) FILTER (graph = 'piecewise') AS smallest_piecewise
+        FROM warm WHERE phase = 'decode'"""
+    seen = recording.database.read_one(_Graphs, query)
+    # A worker turns full graphs off if its attention backend cannot use them, whatever the flag.
+    full_graphs = seen.largest_full is not None or (
+        flags.get("compilation.cudagraph_mode") != "PIECEWISE"
+        and not (
+            seen.smallest_piecewise and seen.smallest_piecewise <= (max_requests or max_tokens)
+        )
+    )
+    if not (flag := graph_size_flag(version, "decode" if full_graphs else "prefill")):
+        return None
+    by_requests, too_large = flag.endswith("requests"), f"tokens > {max_tokens}"
+    if by_requests and max_requests:
+        too_large = f"requests > {max_requests}"
+    elif (
+        by_requests
+        and seen.largest_full
+        and "speculative.method" not in flags
+        and flags.get("data_parallel_size") in (None, 1)
+    ):
+        # The limit is not in the records, but neither drafts nor a peer can be the reason.
+        too_large += f" OR graph = 'piecewise' AND requests > {seen.largest_full}"
+    past = _measure(recording, f"phase = 'decode' AND graph != 'full' AND ({too_large})")
+    bound = _judge(past, recording)
+    if bound.verdict != "host" or past.total_ms < _PAST_GRAPHS_SHARE * decoding.total_ms:
+        return None
+    graph = "full" if full_graphs else "piecewise"
+    inside = _judge(_measure(recording, f"phase = 'decode' AND graph = '{graph}'"), recording)
+    idle, idle_inside = bound.device_idle_share or 0, inside.device_idle_share
+    if idle_inside is not None and idle <= idle_inside and not past.launch_bound:
+        return None
+    why = (
+        f"batches of up to {whole(past.most_requests)} requests are too large for the "
+        f"{'full ' * full_graphs}CUDA graphs, and take {past.total_ms / decoding.total_ms:.0%} of "
+        f"the decoding time. The device is idle for {idle:.0%} of those steps"
+    )
+    why += "." if idle_inside is None else f", against {idle_inside:.0%} of the steps in graphs."
+    if past.launch_bound:
+        why += " It also waits inside the model, for the host to launch each kernel."
+    sizes = (max_requests, past.most_requests) if by_requests else (max_tokens, past.most_tokens)
+    return _PastGraphs(why, Change(flag, *sizes, _GRAPHS_PRICE))
+
+
+def _host_bound(text: str, past: _PastGraphs | None, recording: Recording) -> Finding:
+    flags, version = recording.flags, _version(recording)
     if flags.get("enforce_eager"):
-        change = Change("--enforce-eager", True, False, graphs_price)
+        change = Change("--enforce-eager", True, False, _GRAPHS_PRICE)
         advice = f"Leave out {change}, so that CUDA graphs launch the kernels."
-    elif too_large and graph_flag:
-        if graph_flag.endswith("requests"):
-            change = Change(graph_flag, None, decoding.eager_requests, graphs_price)
-        else:
-            change = Change(graph_flag, largest, decoding.eager_tokens, graphs_price)
-        advice = f"Try {change}, since most batches are too large for the CUDA graphs."
+    elif past:
+        change = past.change
+        advice = f"Try {change}, so that those batches replay a graph."
+        if change.flag.startswith("-cc."):
+            advice += " Leave out --max-cudagraph-capture-size if it is set: vLLM refuses the two."
     elif (
         flags.get("async_scheduling") is False
         and release_has(version, "--async-scheduling")
