@@ -44,12 +44,20 @@ groups:
         expr: |
           topk without (cause) (1,
             vllm_probe:delay_share:rate5m{cause="api_server"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="data_parallel"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="encoder"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="grammar"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
+            or vllm_probe:delay_share:rate5m{cause="kv_transfer"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="lora"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
             or vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="prefix_cache"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
+            or vllm_probe:delay_share:rate5m{cause="sampling"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
+            or vllm_probe:delay_share:rate5m{cause="speculation"} > 0.1
             or vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2
             or (vllm_probe:delay_share:rate5m > 0 and increase(vllm_probe_freezes_total[5m]) > 0)
           )
@@ -64,6 +72,26 @@ groups:
           description: >-
             Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
+      - alert: VllmDataParallelWaits
+        expr: vllm_probe:delay_share:rate5m{cause="data_parallel"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Engines wait for a data-parallel peer's larger batch."
+          description: >-
+            Cut prompts into shorter steps, and spread the load evenly.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
+      - alert: VllmEncoderWaits
+        expr: vllm_probe:delay_share:rate5m{cause="encoder"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests wait for images, video or audio to be encoded."
+          description: >-
+            Send smaller media, serve them apart, or raise the encoder's budget.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
       - alert: VllmEnginePauses
         expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
         for: 5m
@@ -74,6 +102,16 @@ groups:
           description: >-
             Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
+      - alert: VllmGrammarWaits
+        expr: vllm_probe:delay_share:rate5m{cause="grammar"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests wait for structured output's grammars."
+          description: >-
+            Reuse and simplify schemas.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
       - alert: VllmHostContention
         expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
         for: 5m
@@ -83,6 +121,26 @@ groups:
           summary: "{{ $labels.instance }}: Tokens are slow because the server waits for a CPU."
           description: >-
             Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
+      - alert: VllmSlowKvTransfers
+        expr: vllm_probe:delay_share:rate5m{cause="kv_transfer"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests wait for KV cache transfers."
+          description: >-
+            Check the link and the other side's capacity.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
+      - alert: VllmLoraWaits
+        expr: vllm_probe:delay_share:rate5m{cause="lora"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Requests wait for their LoRA adapters."
+          description: >-
+            Give the server a slot for each adapter in use.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmKvCacheTooSmall
         expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
@@ -104,6 +162,16 @@ groups:
           description: >-
             Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
+      - alert: VllmPrefixCacheMisses
+        expr: vllm_probe:delay_share:rate5m{cause="prefix_cache"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Prompts miss the prefix cache, so the same text is computed again."
+          description: >-
+            Turn the cache on or enlarge it, or put the shared text first.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
       - alert: VllmQueueing
         expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
         for: 5m
@@ -114,6 +182,16 @@ groups:
           description: >-
             Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
+      - alert: VllmCostlySampling
+        expr: vllm_probe:delay_share:rate5m{cause="sampling"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Some requests' sampling options slow the whole batch."
+          description: >-
+            Leave those options out, or serve those requests apart.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
       - alert: VllmSlowForwards
         expr: vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
         for: 5m
@@ -123,6 +201,16 @@ groups:
           summary: "{{ $labels.instance }}: Some forwards take far longer than others of their size."
           description: >-
             Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+
+      - alert: VllmDraftsDoNotPay
+        expr: vllm_probe:delay_share:rate5m{cause="speculation"} > 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: Speculative decoding makes tokens slower."
+          description: >-
+            Draft fewer tokens, or none.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmUnexplainedDelay
         expr: vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2

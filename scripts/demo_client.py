@@ -11,7 +11,7 @@ import urllib.request
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 # No proxy from the environment: the server is on loopback.
@@ -28,6 +28,8 @@ class Request:
     pause_s: float = 0
     # The user hangs up after this many chunks.
     leave_after: int | None = None
+    # More of the request's body, such as `top_p`.
+    options: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Client:
     def stream(self, request: Request) -> Reply:
         time.sleep(request.pause_s)
         body = {"model": self.model, "prompt": request.prompt, "max_tokens": request.output_tokens}
-        body |= {"temperature": 0, "ignore_eos": True}
+        body |= {"temperature": 0, "ignore_eos": True, **request.options}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         own_id = uuid.uuid4().hex[:12]
         headers = {"Content-Type": "application/json", "X-Request-Id": own_id}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
 
 EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -74,6 +75,11 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
 
 
+def listed(items: Sequence[str], word: str = "and") -> str:
+    """Such as "a, b and c"."""
+    return f" {word} ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
 def describe_batch(
     decode_tokens: int | None, streams: int | None, requests: int | None, prefill_tokens: int | None
 ) -> str:
@@ -92,7 +98,11 @@ def describe_prefill(tokens: int) -> str:
     return f"a prefill of {counted(tokens, 'token')}"
 
 
-LATENCY_NAMES = {"inter_token": "between tokens", "first_token": "to the first token"}
+LATENCY_NAMES = {
+    "inter_token": "between tokens",
+    "first_token": "to the first token",
+    "result": "to the result",
+}
 
 # What a step mostly was, by its `cause` in `summary --json`.
 STEP_CAUSES = {
@@ -106,6 +116,13 @@ STEP_CAUSES = {
     "slow_forward": "a forward far slower than usual",
     "paused": "a pause that was asked for",
     "unexplained": "time that no cause explains",
+    "sampling": "sampling options",
+    "speculation": "drafts that did not pay",
+    "lora": "loading a LoRA adapter",
+    "grammar": "a wait for a grammar's masks",
+    "kv_transfer": "a transfer of KV cache",
+    "encoder": "encoding media",
+    "data_parallel": "a wait for a data-parallel peer",
 }
 
 

@@ -1,12 +1,19 @@
 """Sees why a V1 scheduler left requests waiting, which vLLM does not say."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters.patches import Patches, name_on
 from vllm_probe.formats.scheduler import Engine
 from vllm_probe.timing.steps import Call
+
+# By a waiting request's status. The second is the first one's older name.
+_BLOCKED = {
+    "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR": "grammar",
+    "WAITING_FOR_FSM": "grammar",
+    "WAITING_FOR_REMOTE_KVS": "kv_fetch",
+}
 
 
 class Admission:
@@ -18,6 +25,8 @@ class Admission:
 
     def __init__(self, scheduler: Any, engine: Engine, guarded: Callable[..., None]) -> None:
         self.looked_at: list[Any] = []
+        # The requests that the encoder had no room for, each with what it lacked.
+        self.unencoded: dict[Any, str] = {}
         self._refused = False
         self._scheduler = scheduler
         self._engine = engine
@@ -29,10 +38,34 @@ class Admission:
             if name_on(type(queue), table.PEEK_AT_QUEUE):
                 patches.apply(table.PEEK_AT_QUEUE, self._wrap_peek, queue)
         patches.apply(table.CHECK_FIT, self._wrap_ask_for_cache, self._scheduler.kv_cache_manager)
+        encoder_cache = getattr(self._scheduler, "encoder_cache_manager", None)
+        if encoder_cache is not None and "encoder" in self._engine.sees:
+            patches.apply(table.ASK_FOR_ENCODER, self._wrap_ask_for_encoder, encoder_cache)
 
     def clear(self) -> None:
         self._while_admitting.undo()
-        self.looked_at, self._refused = [], False
+        self.looked_at, self.unencoded, self._refused = [], {}, False
+
+    def blocked(self, running_adapters: Collection[int]) -> dict[Any, str]:
+        """The requests that were passed over for a reason of their own, with that reason."""
+        lora = self._scheduler.lora_config
+        is_full = lora is not None and len(running_adapters) >= lora.max_loras
+        reasons = {}
+        for request in self.looked_at:
+            status, adapter = request.status.name, request.lora_request
+            if status in _BLOCKED:
+                reasons[request] = _BLOCKED[status]
+            elif status != "RUNNING" and request in self.unencoded:
+                reasons[request] = self.unencoded[request]
+            elif is_full and adapter and adapter.lora_int_id not in running_adapters:
+                reasons[request] = "lora"
+        return reasons
+
+    def is_jammed_by_held(self) -> bool:
+        """Whether most of the cache in use belongs to requests that have ended."""
+        requests = self._scheduler.requests.values()
+        held = sum(each.num_computed_tokens for each in requests if each.is_finished())
+        return 2 * held > sum(each.num_computed_tokens for each in requests)
 
     def limit(self, running: int, waiting: int, tokens: int) -> str:
         """One of QUEUE_LIMITS, for a step of `tokens` that preempted nothing."""
@@ -70,6 +103,19 @@ class Admission:
             manager = self._scheduler.kv_cache_manager
             self._while_admitting.apply(table.ALLOCATE_SLOTS, self._wrap_ask_for_cache, manager)
         self.looked_at.append(request)
+
+    def _wrap_ask_for_encoder(self, ask: Call) -> Call:
+        def noted_ask(*args: Any, **kwargs: Any) -> Any:
+            answer = ask(*args, **kwargs)
+            if not answer:
+                self._guarded(self._note_unencoded, *args)
+            return answer
+
+        return noted_ask
+
+    def _note_unencoded(self, request: Any, item: int, budget: int, *_: object) -> None:
+        fits_step = request.get_num_encoder_embeds(item) <= budget
+        self.unencoded[request] = "encoder_cache" if fits_step else "encoder_budget"
 
     def _wrap_ask_for_cache(self, ask: Call) -> Call:
         def noted_ask(*args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,9 @@ _MAX_LENGTHS = 1024
 Lengths = list[tuple[int, int]]
 
 
-def batch_fields(tokens: int, contexts: list[int], prefills: Lengths, step: int = -1) -> Any:
+def batch_fields(
+    tokens: int, contexts: list[int], prefills: Lengths, step: int = -1, options: int = 0
+) -> Any:
     """A `Batch` as a plain tuple. `tokens` and `contexts` include those of the prefills."""
     phase, prefill_tokens, twice_attention, decode_context = "decode", 0, 0, sum(contexts)
     for length, context in prefills:
@@ -23,7 +25,7 @@ def batch_fields(tokens: int, contexts: list[int], prefills: Lengths, step: int 
         phase = "mixed" if prefill_tokens < tokens else "prefill"
     return (
         phase, len(contexts), prefill_tokens, tokens - prefill_tokens,
-        max(contexts) if contexts else 0, step, decode_context, twice_attention // 2,
+        max(contexts) if contexts else 0, step, decode_context, twice_attention // 2, options,
     )  # fmt: skip
 
 
@@ -55,6 +57,11 @@ def describe(output: Any) -> Batch | None:
             if not outputs or tokens - len(drafts.get(request_id, ())) > 1:
                 prefills.append((tokens, context))
     return Batch._make(batch_fields(total, contexts_of(output), prefills))
+
+
+def has_prompt(output: Any) -> bool:
+    told = getattr(output, ENGINE_BATCH, None)
+    return bool(getattr(output, "scheduled_new_reqs", None) or (told and told[0] != "decode"))
 
 
 def is_last_before_idle(output: Any) -> bool:

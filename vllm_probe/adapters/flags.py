@@ -7,10 +7,15 @@ from typing import Any
 
 _SECTIONS = ("model_config", "cache_config", "parallel_config", "scheduler_config", "load_config")
 _CHOSEN = {
-    "compilation_config": ("mode", "cudagraph_mode", "max_cudagraph_capture_size"),
+    "compilation_config": (
+        "mode",
+        "cudagraph_mode",
+        "max_cudagraph_capture_size",
+        "max_decode_cudagraph_capture_requests",
+    ),
     "speculative_config": ("method", "num_speculative_tokens"),
     "attention_config": ("backend",),
-    "lora_config": ("max_loras", "max_lora_rank"),
+    "lora_config": ("max_loras", "max_cpu_loras", "max_lora_rank"),
     "kv_transfer_config": ("kv_connector", "kv_role"),
 }
 # These differ between two launches of the same command, and would bury the flags that changed.

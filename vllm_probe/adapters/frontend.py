@@ -3,20 +3,23 @@
 import asyncio
 import multiprocessing
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
-from vllm_probe.adapters import outputs, table, unrecorded
+from vllm_probe.adapters import api_stages, installed, outputs, startup_times, table, unrecorded
 from vllm_probe.adapters.patches import PATCHES, apply_each
 from vllm_probe.adapters.scrape import export_metrics
-from vllm_probe.adapters.startup import start_agent
+from vllm_probe.adapters.startup import note_imports, start_agent
 from vllm_probe.adapters.vendor import is_v0, why_unsupported
 from vllm_probe.agent.agent import Agent, current_agent
+from vllm_probe.agent.api_times import Stages
 from vllm_probe.agent.launch import find_launch, start_own_launch
 from vllm_probe.agent.metrics.exposition import Reading
 from vllm_probe.agent.segment import Stamp
+from vllm_probe.agent.startup import note_span
 from vllm_probe.redact.redactor import remember_secrets
 from vllm_probe.stalls.loop import LoopWatch
 from vllm_probe.stalls.unread import unread_request
@@ -60,14 +63,19 @@ def wrap_create_config(patch_engine: Callable[[], None], create: Call) -> Call:
 
     @wraps(create)
     def create_engine_config(*args: Any, **kwargs: Any) -> Any:
+        began_s = time.monotonic()
         config = create(*args, **kwargs)
+        ended_s = time.monotonic()
         if current_agent() is None and not _was_started_by_vllm():
             start_own_launch()
         if agent := start_agent("launcher" if _is_server_command() else "script", config):
+            note_imports(agent, began_s)
+            note_span(agent.state.startup, "config", began_s, ended_s)
             if why := why_unsupported():
                 agent.blind_spots.report("unsupported_vllm", f"Nothing is recorded: {why}")
             else:
                 patch_engine()
+                apply_each(startup_times.front_end_wrappers())
                 unrecorded.check_table(agent)
             with agent.features.metrics:
                 export_metrics(_readings, _scrape_failed, PATCHES)
@@ -100,6 +108,8 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
         agent.identity.become("api_server")
         agent.peers.own.segment.stamp(Stamp.BEGAN_SERVING)
         agent.announce()
+        save = partial(startup_times.save_startup, agent, time.monotonic())
+        agent.thread.put(agent.features.startup, save)
         with agent.features.attendance:
             unrecorded.check_engine(agent, config.parallel_config)
         if not (is_v0() or why_unsupported()):
@@ -107,6 +117,8 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
                 parallel = config.parallel_config
                 local = parallel.data_parallel_size_local >= parallel.data_parallel_size
                 agent.deliveries.share_clock = local
+                stages = api_stages.wrappers(config)
+                apply_each(each for each in stages if installed.is_loaded(each[0]))
             apply_each(outputs.WRAPPERS)
         watch = agent.features.event_loop.run(partial(_watch_loop, agent, server.config))
         try:
@@ -134,9 +146,11 @@ def _watch_loop(agent: Agent, config: Any) -> LoopWatch:
             if not watch.is_watching and (pause := unread_request(transport)):
                 stalls.report(pause)
         watch.work_begins()
+        token = api_stages.current_stages.set(Stages() if scope.get("method") == "POST" else None)
         try:
             await app(scope, receive, send)
         finally:
+            api_stages.current_stages.reset(token)
             watch.work_ends()
 
     agent.threads.start("loop", partial(agent.features.event_loop.run, watch.run))

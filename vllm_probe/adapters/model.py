@@ -8,11 +8,13 @@ from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters.estimates import estimator
+from vllm_probe.adapters.features import time_features
 from vllm_probe.adapters.model_calls import time_model_calls
 from vllm_probe.adapters.patches import PATCHES
 from vllm_probe.adapters.regions import ModelRegions
 from vllm_probe.adapters.startup import manual
 from vllm_probe.adapters.v1_steps import has_sampling_half
+from vllm_probe.adapters.vendor import is_v0
 from vllm_probe.adapters.visibility import Configuration, visibility
 from vllm_probe.agent.agent import Agent
 from vllm_probe.agent.recorder import Recorder
@@ -63,6 +65,8 @@ class ModelWatch:
         if phase == last and not self._announced:
             self._announced = True
             features.manifest.run(self._announce)
+            if self._settings.auto and not is_v0():
+                features.added.run(partial(time_features, self._worker, self._recorder.steps))
 
     @contextmanager
     def starting_up(self) -> Iterator[None]:

@@ -52,6 +52,8 @@ def _wrap(read_padding: ReadPadding, call: Call) -> Call:
         graph = padded_tokens = None
         try:
             graph, padded_tokens = read_padding(args, kwargs)
+            if tape.steps.has_peers:
+                tape.steps.note_largest_batch(_largest_batch() or padded_tokens or 0)
         except Exception as error:
             if (agent := current_agent()) and agent.features.padding.on:
                 agent.features.padding.fail(error)
@@ -65,9 +67,18 @@ def _tokens(kwargs: dict[str, Any]) -> int | None:
     return None if positions is None else int(positions.shape[-1])
 
 
+def _context() -> Any:
+    return getattr(sys.modules.get("vllm.forward_context"), "_forward_context", None)
+
+
+def _largest_batch() -> int | None:
+    """A graph's replay has no context. Every engine's batch is then padded to the largest."""
+    sizes = getattr(getattr(_context(), "dp_metadata", None), "num_tokens_across_dp_cpu", None)
+    return None if sizes is None else int(max(sizes.tolist()))
+
+
 def _from_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, int | None]:
-    context = getattr(sys.modules.get("vllm.forward_context"), "_forward_context", None)
-    mode = getattr(context, "cudagraph_runtime_mode", None)
+    mode = getattr(_context(), "cudagraph_runtime_mode", None)
     # `_name_` is the enum's documented plain attribute; `name` is a slow property.
     return "none" if mode is None else mode._name_.lower(), _tokens(kwargs)
 

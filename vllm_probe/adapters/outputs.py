@@ -2,12 +2,14 @@
 
 import asyncio
 from functools import wraps
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from vllm_probe.adapters import table
+from vllm_probe.adapters.api_stages import current_stages
 from vllm_probe.adapters.patches import Wrap
 from vllm_probe.agent.agent import Agent, current_agent
+from vllm_probe.agent.api_times import post_sending
 from vllm_probe.timing.steps import Call
 
 # On the engine's client: the outputs that the handler took last.
@@ -22,7 +24,9 @@ def _wrap_send(send: Call) -> Call:
                 # Aborts and utility calls go this way too, and have no time of arrival.
                 for each in (*args, *kwargs.values()):
                     if arrival_s := getattr(each, "arrival_time", None):
-                        agent.deliveries.sent(arrival_s)
+                        post_sending(
+                            agent.peers.own.segment.api_us, arrival_s, current_stages.get()
+                        )
         return send(*args, **kwargs)
 
     return noted_send
@@ -42,6 +46,8 @@ def _wrap_get_output(get_output: Call) -> Call:
             return await get_output(client, *args, **kwargs)
         with agent.features.deliveries:
             if taken := vars(client).pop(_TAKEN, None):
+                taken += (agent.deliveries.detokenize_s,)
+                agent.deliveries.detokenize_s = 0
                 asyncio.get_running_loop().call_soon(_handed_on, agent, *taken)
         got = await get_output(client, *args, **kwargs)
         with agent.features.deliveries:
@@ -52,9 +58,24 @@ def _wrap_get_output(get_output: Call) -> Call:
     return timed_get_output
 
 
-def _handed_on(agent: Agent, engine: int, ready_s: float, outputs: int) -> None:
+def _handed_on(
+    agent: Agent, engine: int, ready_s: float, outputs: int, detokenize_s: float
+) -> None:
     with agent.features.deliveries:
-        agent.deliveries.handed_on(engine, ready_s, outputs, monotonic())
+        agent.deliveries.handed_on(engine, ready_s, outputs, monotonic(), detokenize_s)
+
+
+def _wrap_detokenize(process: Call) -> Call:
+    @wraps(process)
+    def timed_process(*args: Any, **kwargs: Any) -> Any:
+        # The thread's own clock, which a suspension or a wait for a CPU does not move.
+        began_s = thread_time()
+        result = process(*args, **kwargs)
+        if agent := current_agent():
+            agent.deliveries.detokenize_s += thread_time() - began_s
+        return result
+
+    return timed_process
 
 
 def _wrap_propagate_error(propagate: Call) -> Call:
@@ -73,5 +94,6 @@ def _wrap_propagate_error(propagate: Call) -> Call:
 WRAPPERS: list[tuple[table.Entry, Wrap]] = [
     (table.SEND_REQUEST, _wrap_send),
     (table.TAKE_OUTPUTS, _wrap_get_output),
+    (table.DETOKENIZE, _wrap_detokenize),
     (table.OUTPUTS_FAILED, _wrap_propagate_error),
 ]

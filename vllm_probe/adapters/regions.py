@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_probe.adapters import table
 from vllm_probe.adapters.patches import Patches, name_on
-from vllm_probe.formats.names import ALL_REDUCE, EMBED, FINAL_NORM, MOE, NORMS
+from vllm_probe.formats.names import ALL_REDUCE, DRAFT, EMBED, FINAL_NORM, LOGITS, MOE, NORMS
 from vllm_probe.timing.blocks import compiled_blocks
 from vllm_probe.timing.generated import Call
 from vllm_probe.timing.layers import LayerWrappers
@@ -145,11 +145,11 @@ def _outer_targets(runner: Any, model: Any) -> Iterator[Target]:
     from vllm.distributed import get_pp_group, get_tp_group
 
     if hasattr(model, "compute_logits") and get_pp_group().is_last_rank:
-        yield Target(model, "compute_logits", "model.logits")
+        yield Target(model, "compute_logits", LOGITS)
     if getattr(runner, "speculator", None) is not None:
-        yield Target(runner.speculator, "propose", "spec.draft")
+        yield Target(runner.speculator, "propose", DRAFT)
     elif getattr(runner, "drafter", None) is not None:
-        yield Target(runner, "propose_draft_token_ids", "spec.draft")
+        yield Target(runner, "propose_draft_token_ids", DRAFT)
     group = get_tp_group()
     if group.world_size > 1:
         # Compiled code reaches the group only through the custom op, which CPU does not use.

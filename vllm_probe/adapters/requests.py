@@ -1,13 +1,18 @@
 """Follows each request through a V1 scheduler, touching only those whose state changes."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from time import perf_counter_ns, time
 from typing import Any
 
 from vllm_probe.adapters.batch import Lengths
-from vllm_probe.agent.engine import EngineExporter
+from vllm_probe.adapters.options import RunningOptions, options_of
+from vllm_probe.adapters.siblings import Families, Family
+from vllm_probe.agent.api_times import BEFORE_STAMP, INPUTS
+from vllm_probe.agent.engine import Began, Ended, EngineExporter
+from vllm_probe.agent.prefix_misses import Prompt
+from vllm_probe.formats.options import LOGITS_PROCESSORS, PROMPT_LOGPROBS
 from vllm_probe.formats.request import RequestRow, without_prefix
 from vllm_probe.formats.scheduler import SchedulerStep
 
@@ -17,6 +22,8 @@ _MAX_OPEN = 1_000_000
 _MAX_PAUSES = 64
 # A smaller change of the wall clock is drift, or a pause between the readings of the two clocks.
 _CLOCK_SET_US = 100_000
+# The adapters in use are those of so many of the latest requests that had one.
+_ADAPTERS_KEPT = 512
 # These APIs number a request's prompts.
 _NUMBERED = re.compile(r"((?:\d+_)?(?:cmpl|embd|classify|pooling|score|rerank)-.*)-\d+", re.DOTALL)
 
@@ -57,11 +64,15 @@ class Arrivals:
 class Followed:
     """A request that has not ended. Its moments are on the monotonic clock."""
 
-    __slots__ = ("paused_us", "prefill_left", "recomputing", "request", "row", "tokens")
+    __slots__ = (
+        "family", "options", "paused_us", "prefill_left", "recomputing", "request", "row", "tokens"
+    )  # fmt: skip
 
-    def __init__(self, request: Any, row: RequestRow) -> None:
+    def __init__(self, request: Any, row: RequestRow, family: Family, options: int) -> None:
         self.request = request
         self.row = row
+        self.family = family
+        self.options = options
         self.prefill_left = 0
         # Its output tokens when it was last looked at.
         self.tokens = 0
@@ -71,9 +82,17 @@ class Followed:
 
 
 class Requests:
-    """For the engine's thread."""
+    """For the engine's thread. `has_processors` says that the server has logits processors."""
 
-    def __init__(self, exporter: EngineExporter) -> None:
+    def __init__(self, exporter: EngineExporter, has_processors: bool = False) -> None:
+        self.options = RunningOptions()
+        self.families = Families(exporter.engine.is_pooling)
+        # By its id, the requests that have begun with an adapter; and the latest requests' ids.
+        self.running_adapters = Counter[int]()
+        self.asked_adapters: deque[int] = deque(maxlen=_ADAPTERS_KEPT)
+        self.adapters = 0
+        self._common_options = LOGITS_PROCESSORS * has_processors
+        self._is_pooling = exporter.engine.is_pooling
         # Requests that have been in a step, and have not ended.
         self.begun = 0
         self.open: dict[str, Followed] = {}
@@ -91,13 +110,29 @@ class Requests:
         if len(self.open) >= _MAX_OPEN:
             raise RuntimeError("this scheduler ends its requests unseen")
         now_s, now_us = time(), perf_counter_ns() // 1000
-        queued_us = self._arrivals.waited_us(request.arrival_time, now_s, now_us)
+        exporter, arrival_s = self._exporter, request.arrival_time
+        waited_us = self._arrivals.waited_us(arrival_s, now_s, now_us)
+        # Samples and prompts share their stamp. A pooling request's inputs each get their own.
+        key = exporter.bare_id(request.request_id) if self._is_pooling else arrival_s
+        if family := self.families.find(key, now_us):
+            queued_us = now_us - family.first.monotonic_us
+        else:
+            queued_us = waited_us + (exporter.posted.get(arrival_s, BEFORE_STAMP) or 0)
         row = RequestRow(
             self._run, self._dp_rank, "", round(now_s * 1e6) - queued_us, now_us - queued_us,
-            queued_us, 0, request.num_prompt_tokens, 0, "",
+            queued_us, 0, request.num_prompt_tokens, 0, "", is_sibling=family is not None,
         )  # fmt: skip
-        self.open[request.request_id] = Followed(request, row)
-        self._exporter.keep_arrival(request.arrival_time, row)
+        if family is None:
+            family = Family(
+                key, row, (self._is_pooling and exporter.posted.get(arrival_s, INPUTS)) or 1
+            )
+        self.families.add(family)
+        options = options_of(request) | self._common_options
+        self.open[request.request_id] = Followed(request, row, family, options)
+        exporter.keep_arrival(row, arrival_s, max(0, queued_us - waited_us))
+        if request.lora_request:
+            self.asked_adapters.append(request.lora_request.lora_int_id)
+            self.adapters = len(set(self.asked_adapters))
 
     def admit(self, ids: Iterable[str], tokens: dict[str, int], step: SchedulerStep) -> None:
         """Note the requests that a step takes from the queue. `tokens` is its batch."""
@@ -105,27 +140,56 @@ class Requests:
             followed = self.open.get(request_id)
             if followed is None:
                 continue
-            request, row = followed.request, followed.row
+            request = followed.request
             cached = request.num_computed_tokens - tokens[request_id]
             followed.prefill_left = request.num_tokens - cached
             followed.tokens = request.num_output_tokens
             followed.recomputing = self.preempted.pop(request_id, None) is not None
             self.prefilling[request_id] = followed
-            if row.first_step is None:
-                self.begun += 1
-                row.scheduled_us = step.monotonic_us - row.monotonic_us
-                row.first_step, row.cached_tokens = step.step, cached
-                step.prompt_tokens += row.prompt_tokens
-                step.cached_tokens += cached
+            if followed.row.first_step is None:
+                self._begin(followed, cached, step)
 
-    def take_prefills(self, tokens: dict[str, int]) -> tuple[Lengths, list[Followed]]:
+    def _begin(self, followed: Followed, cached: int, step: SchedulerStep) -> None:
+        request, row, family = followed.request, followed.row, followed.family
+        row.scheduled_us, row.first_step = step.monotonic_us - row.monotonic_us, step.step
+        row.external_tokens = min(cached, _external_tokens(request))
+        row.cached_tokens = cached - row.external_tokens
+        step.began += not family.has_begun
+        step.prompt_tokens += row.prompt_tokens
+        step.cached_tokens += row.cached_tokens
+        step.external_tokens += row.external_tokens
+        family.has_begun = True
+        self._count_running(followed, 1)
+        lora = request.lora_request
+        prompt = Prompt(
+            request.block_hashes,
+            () if request.mm_features else request.prompt_token_ids or (),
+            hash((request.cache_salt, lora and lora.lora_int_id)),
+            getattr(request, "skip_reading_prefix_cache", followed.options & PROMPT_LOGPROBS > 0),
+        )
+        self._exporter.keep_event(Began(step, row, followed.options, prompt))
+
+    def _count_running(self, followed: Followed, by: int) -> None:
+        self.begun += by
+        if followed.options:
+            self.options.change(followed.options, by)
+        if lora := followed.request.lora_request:
+            self.running_adapters[lora.lora_int_id] += by
+            self.running_adapters = +self.running_adapters
+
+    def take_prefills(
+        self, tokens: dict[str, int], step: SchedulerStep
+    ) -> tuple[Lengths, list[Followed]]:
         """The prefill chunks among a step's tokens, and the requests whose prefill it ends."""
         chunks, completing = [], []
         for request_id, followed in list(self.prefilling.items()):
             if scheduled := tokens.get(request_id):
                 # Any tokens beyond the prefill's end are drafts.
                 length = min(scheduled, followed.prefill_left)
-                chunks.append((length, followed.request.num_computed_tokens - scheduled))
+                # Where another server computed the prompt, its last token is a decode step's.
+                if followed.prefill_left > 1 or not followed.row.external_tokens:
+                    chunks.append((length, followed.request.num_computed_tokens - scheduled))
+                    step.options |= followed.options & PROMPT_LOGPROBS
                 followed.prefill_left -= length
                 if followed.prefill_left <= 0:
                     completing.append(self.prefilling.pop(request_id))
@@ -159,7 +223,11 @@ class Requests:
             followed.tokens = request.num_output_tokens
             if row.first_token_us is None:
                 row.first_token_us, row.first_token_step = now_us - row.monotonic_us, step.step
-                step.first_tokens_us += (row.first_token_us,)
+                if followed.family.is_answered:
+                    step.more_first_tokens += 1
+                else:
+                    step.first_tokens_us += (row.first_token_us,)
+                followed.family.is_answered = True
                 step.streams -= 1
             elif followed.recomputing:
                 step.resumed_gaps_us += (now_us - followed.paused_us,)
@@ -174,12 +242,14 @@ class Requests:
         """Its row waits for `keep_ended`, since the step that ends it has more to add."""
         request_id = request.request_id
         if followed := self.open.pop(request_id, None):
-            self.begun -= followed.row.first_step is not None
+            if followed.row.first_step is not None:
+                self._count_running(followed, -1)
             self.preempted.pop(request_id, None)
             self.prefilling.pop(request_id, None)
             self.ended.append(followed)
 
-    def keep_ended(self, now_us: int) -> None:
+    def keep_ended(self, now_us: int, step: SchedulerStep | None = None) -> None:
+        """`step` is the one that ended them, if any did."""
         for followed in self.ended:
             request, row = followed.request, followed.row
             if followed.paused_us:
@@ -187,8 +257,18 @@ class Requests:
             row.end_us = now_us - row.monotonic_us
             row.output_tokens = followed.tokens = request.num_output_tokens
             row.finish = str(request.get_finished_reason())
-            self._exporter.keep_request(request.request_id, row, request.block_hashes)
+            is_last = self.families.end(followed.family, now_us)
+            if self._is_pooling and step and row.finish == "stop":
+                row.first_token_us, row.first_token_step = row.end_us, step.step
+                step.first_tokens_us += (row.end_us,) * is_last
+            self._exporter.keep_event(Ended(request.request_id, row, request.block_hashes))
         self.ended = []
+
+
+def _external_tokens(request: Any) -> int:
+    if stats := getattr(request, "prefill_stats", None):
+        return int(stats.num_external_cached_tokens)
+    return int(getattr(request, "num_external_computed_tokens", 0))
 
 
 def _end_pause(followed: Followed, now_us: int) -> None:

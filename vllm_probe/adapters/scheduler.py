@@ -5,16 +5,17 @@ Nothing here drains vLLM's own counters, and steady decoding needs no Python loo
 
 import os
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection
 from functools import partial, wraps
 from itertools import compress
 from time import perf_counter_ns, time_ns
 from typing import Any
 
-from vllm_probe.adapters import table
+from vllm_probe.adapters import table, vendor
 from vllm_probe.adapters.admission import Admission
 from vllm_probe.adapters.batch import ENGINE_BATCH, batch_fields, contexts_of
+from vllm_probe.adapters.drafts import count_drafts
 from vllm_probe.adapters.patches import Patches
 from vllm_probe.adapters.ranks import dp_rank_of
 from vllm_probe.adapters.requests import Followed, Requests, bare_id
@@ -88,6 +89,8 @@ def watch_scheduler(scheduler: Any, agent: Agent, random_suffix: bool) -> None:
         max_num_active_seqs=active if active and active < config.max_num_seqs else None,
         kv_groups=groups,
         kv_bytes=_kv_bytes(cache),
+        sees=table.causes_seen(vendor.release()),
+        is_pooling=scheduler.vllm_config.model_config.runner_type == "pooling",
     )
     exporter = agent.start_engine(engine, partial(bare_id, random_suffix=random_suffix))
     SchedulerWatch(scheduler, exporter, agent.features.scheduler).attach()
@@ -101,7 +104,9 @@ class SchedulerWatch:
         self._exporter = exporter
         self._feature = feature
         self._run, self._dp_rank = exporter.engine.run, exporter.engine.dp_rank
-        self._requests = Requests(exporter)
+        processors = getattr(scheduler.vllm_config.model_config, "logits_processors", None)
+        self._requests = Requests(exporter, bool(processors))
+        self._has_connector = scheduler.connector is not None
         self._admission = Admission(scheduler, exporter.engine, self._guarded)
         # Steps whose output has not come, by their ENGINE_BATCH: the row, each request's tokens,
         # and the requests to look at then.
@@ -127,6 +132,7 @@ class SchedulerWatch:
             patches.apply(table.ADD_REQUEST, self._wrap_add, scheduler)
             patches.apply(table.FREE_REQUEST, self._wrap_free, scheduler)
             patches.apply(table.SET_PAUSE, self._wrap_set_pause, scheduler)
+            patches.apply(table.RESET_PREFIXES, self._wrap_reset, scheduler)
             self._admission.attach(patches)
 
     def _wrap_schedule(self, schedule: Call) -> Call:
@@ -208,6 +214,15 @@ class SchedulerWatch:
 
         return noted_set_pause
 
+    def _wrap_reset(self, reset: Call) -> Call:
+        @wraps(reset)
+        def noted_reset(*args: Any, **kwargs: Any) -> Any:
+            if result := reset(*args, **kwargs):
+                self._guarded(self._exporter.keep_event, None)
+            return result
+
+        return noted_reset
+
     def _guarded(self, call: Call, *args: Any) -> None:
         if self._feature.on:
             try:
@@ -245,11 +260,50 @@ class SchedulerWatch:
         else:
             limit = None
         if total:
-            self._begin_step(output, began_us, schedule_us, running, waiting).limit = limit
-        elif not self._pending:
-            self._note_wait(began_us, PAUSED if self._is_halted(running) else limit)
-        if admission.looked_at:
+            row = self._begin_step(output, began_us, schedule_us, running, waiting)
+            row.limit = limit
+        else:
+            row = None
+            if not self._pending:
+                self._note_wait(began_us, PAUSED if self._is_halted(running) else limit)
+                row = self._wait
+        requests = self._requests
+        has_siblings = len(requests.families.by_key) < len(requests.open)
+        if row and (waiting or has_siblings or self._has_connector or admission.unencoded):
+            self._describe_waits(row, output.num_scheduled_tokens, has_siblings)
+        if admission.looked_at or admission.unencoded:
             admission.clear()
+
+    def _describe_waits(
+        self, row: SchedulerStep, tokens: dict[str, int], has_siblings: bool
+    ) -> None:
+        """Fill in who waits for what, apart from the limit."""
+        admission, requests = self._admission, self._requests
+        reasons = admission.blocked(requests.running_adapters) if admission.looked_at else {}
+        for request, reason in (admission.unencoded | reasons).items():
+            if followed := requests.open.get(request.request_id):
+                followed.row.blocked_by = reason
+        blocked, row.held = Counter(reasons.values()), self._held()
+        # These stop the whole queue, and not only the request that met them.
+        stop = next((reason for reason in blocked if reason.startswith("encoder")), None)
+        if row.held and row.limit == "kv_cache" and admission.is_jammed_by_held():
+            stop = "kv_held"
+        if stop:
+            blocked[stop] += row.waiting - len(reasons)
+        row.blocked = dict(+blocked) or None
+        row.unencoded = sum(
+            each.status.name == "RUNNING" and each.request_id not in tokens
+            for each in admission.unencoded
+        )
+        row.adapters = requests.adapters
+        if has_siblings:
+            requests.families.count_once(row, len(requests.open))
+
+    def _held(self) -> int:
+        """The scheduler keeps an ended request until its cache has been fetched."""
+        if not self._has_connector:
+            return 0
+        return max(0, len(self._scheduler.requests) - sum(self._scheduler.get_request_counts()))
 
     def _begin_step(
         self, output: Any, began_us: int, schedule_us: int, running: int, waiting: int
@@ -266,11 +320,17 @@ class SchedulerWatch:
         if output.scheduled_new_reqs or requests.preempted or self._admission.looked_at:
             new = [request.req_id for request in output.scheduled_new_reqs]
             requests.admit([*new, *_resumed(output.scheduled_cached_reqs)], tokens, step)
-        prefills, expected = requests.take_prefills(tokens) if requests.prefilling else ([], [])
-        told = batch_fields(
-            output.total_num_scheduled_tokens, contexts_of(output), prefills, number
+            step.adapters = requests.adapters
+        step.options = requests.options.bits
+        prefills, expected = (
+            requests.take_prefills(tokens, step) if requests.prefilling else ([], [])
         )
-        _, _, step.prefill_tokens, step.decode_tokens, _, _, step.decode_context, attention = told
+        told = batch_fields(
+            output.total_num_scheduled_tokens, contexts_of(output), prefills, number, step.options
+        )
+        _, _, step.prefill_tokens, step.decode_tokens, _, _, step.decode_context, attention, _ = (
+            told
+        )
         if prefills:
             step.prefills, step.prefill_attention = len(prefills), attention
             step.prefill_context = sum(context for _, context in prefills)
@@ -296,27 +356,14 @@ class SchedulerWatch:
                     expected.append(followed)
 
     def _count_drafts(self, output: Any, model_output: Any, *_: Any) -> None:
-        """As vLLM's statistics do. Before the update, which cuts off tokens after a request's last.
-
-        A slot need not hold a draft, and a step can have a request that has since ended.
-        """
         if pending := self._pending.get(getattr(output, ENGINE_BATCH, 0)):
-            slots, open_ids = output.scheduled_spec_decode_tokens, self._requests.open
-            made = getattr(model_output, "num_drafted_tokens_per_req", None)
-            unused = getattr(output, "num_invalid_spec_tokens", None) or {}
-            ids, drafts, accepted = model_output.req_ids, 0, 0
-            for index, count in enumerate(map(len, model_output.sampled_token_ids)):
-                if count and (key := ids[index]) in slots and key in open_ids:
-                    drafts += made[index] if made else len(slots[key]) - unused.get(key, 0)
-                    # One of its tokens was no draft.
-                    accepted += count - 1
-            pending[0].drafts, pending[0].accepted_drafts = drafts, accepted
+            count_drafts(pending[0], output, model_output, self._requests.open.keys())
 
     def _updated(self, output: Any, outputs: dict[int, Any], began_us: int) -> None:
         now_us, requests = perf_counter_ns() // 1000, self._requests
         pending = self._pending.pop(getattr(output, ENGINE_BATCH, 0), None)
         if pending is None:
-            if requests.ended:
+            if requests.ended or (self._wait and self._wait.held > self._held()):
                 self._between_steps()
             return
         step, tokens, expected = pending
@@ -329,7 +376,7 @@ class SchedulerWatch:
         if requests.ended:
             # An embedding, or a request that failed, has an output and no token.
             step.streams -= sum(each.row.first_token_us is None for each in requests.ended)
-            requests.keep_ended(now_us)
+            requests.keep_ended(now_us, step)
         if step.streams > 0:
             # With pipeline stages a request is not in every step. The oldest speaks for all.
             step.token_gap_us = now_us - self._last_end(next(iter(tokens)))
@@ -373,20 +420,20 @@ class SchedulerWatch:
 
     def _note_wait(self, now_us: int, limit: str | None) -> None:
         """Begin, extend or end the row of a time in which no step has tokens."""
-        running, waiting = self._scheduler.get_request_counts()
+        (running, waiting), held = self._scheduler.get_request_counts(), self._held()
         if (wait := self._wait) and (
             now_us - wait.monotonic_us >= _WAIT_ROW_US
             or (wait.limit == PAUSED) != (limit == PAUSED)
-            or not (running or waiting)
+            or (running, waiting, held) != (wait.running, wait.waiting, wait.held)
         ):
             self._end_wait(wait, now_us)
-        if running or waiting:
+        if running or waiting or held:
             began_us = self._row_from_us or now_us
             wait = self._wait = self._wait or SchedulerStep(
                 self._run, self._dp_rank, 0, time_ns() // 1000 - (now_us - began_us), began_us,
                 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, decode_context=0,
             )  # fmt: skip
-            wait.running, wait.waiting, wait.limit = running, waiting, limit
+            wait.running, wait.waiting, wait.held, wait.limit = running, waiting, held, limit
             wait.kv_usage, self._exporter.in_wait = self._kv_usage(), True
 
     def _end_wait(self, wait: SchedulerStep, now_us: int) -> None:

@@ -289,6 +289,117 @@ _requests(
     releases=Releases("0.10.2", "0.34"),
 )
 
+# The causes that need hooks of their own. Each is a feature, named for its cause.
+_CAUSES: dict[str, list[Entry]] = {}
+_REQUEST = "vllm.v1.request:Request"
+
+
+def _cause(kind: str, loss: str, *places: str, since: str = "0.10.2", fields: str = "") -> Entry:
+    entry = _add(f"The cause `{kind}`", loss, *places, releases=Releases(since), fields=fields)
+    _CAUSES.setdefault(kind, []).append(entry)
+    return entry
+
+
+def causes_seen(release: Release) -> tuple[str, ...]:
+    """Those of them for which a release has some hook."""
+    return tuple(kind for kind, own in _CAUSES.items() if any(release in e.releases for e in own))
+
+
+_requests(_NO_REQUESTS, _SCHEDULER, fields="vllm_config connector lora_config requests")
+_cause("prefix_cache", _NO_REQUESTS, _REQUEST, fields="prompt_token_ids mm_features cache_salt")
+RESET_PREFIXES = _cause(
+    "prefix_cache", "a reset of the cache reads as evictions", f"{_SCHEDULER}.reset_prefix_cache"
+)
+_cause(
+    "sampling",
+    "what sampling options cost is not seen",
+    f"{_WORKER}.sample_tokens",
+    since="0.11.1",
+)
+READ_SAMPLING_DEFAULTS = _cause(
+    "sampling",
+    "the model's own sampling options are not named",
+    "vllm.config:ModelConfig.get_diff_sampling_param",
+    since="0.11.1",
+)
+_cause("speculation", _NO_REQUESTS, _BATCH, fields="scheduled_spec_decode_tokens")
+_cause("grammar", _NO_REQUESTS, _REQUEST, fields="sampling_params use_structured_output")
+_NO_LOADS = "loading an adapter is not timed"
+_cause("lora", _NO_REQUESTS, _REQUEST, fields="lora_request")
+READ_ADAPTER = _cause(
+    "lora", _NO_LOADS, "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter", since="0.19.1"
+)
+ACTIVATE_ADAPTER = _cause(
+    "lora", _NO_LOADS, "vllm.lora.model_manager:LoRAModelManager.activate_adapter", since="0.19.1"
+)
+_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
+TRANSFER_KV = [
+    _cause("kv_transfer", "a transfer inside a step is not timed", f"{_CONNECTOR}.{name}")
+    for name in ("start_load_kv", "wait_for_save")
+]
+_cause(
+    "kv_transfer",
+    "fetched tokens count as hits of the prefix cache",
+    _REQUEST,
+    fields="prefill_stats|num_external_computed_tokens",
+    since="0.19.1",
+)
+RUN_ENCODER = _cause(
+    "encoder",
+    "the encoder is not timed",
+    "vllm.v1.worker.gpu.mm.encoder_runner:EncoderRunner.execute_mm_encoder",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner._execute_mm_encoder",
+    since="0.19.1",
+)
+ASK_FOR_ENCODER = _cause(
+    "encoder",
+    _NO_LIMIT,
+    "vllm.v1.core.encoder_cache_manager:EncoderCacheManager.can_allocate",
+    since="0.19.1",
+)
+_cause(
+    "data_parallel",
+    "a wait for a peer reads as a slow forward",
+    "vllm.forward_context:DPMetadata",
+    fields="num_tokens_across_dp_cpu",
+    since="0.19.1",
+)
+_api = partial(_add, "The parts of `api_server`", "a wait in the API server is not split")
+_RENDERER, _RENDERS = "vllm.renderers.base:BaseRenderer", Releases("0.19.1")
+APPLY_TEMPLATE = _api("vllm.renderers.hf:HfRenderer.render_messages_async", releases=_RENDERS)
+TOKENIZE = _api(f"{_RENDERER}.tokenize_prompts_async", releases=_RENDERS)
+PROCESS_MEDIA = _api(f"{_RENDERER}.process_for_engine_async", releases=_RENDERS)
+FETCH_MEDIA = _api(
+    "vllm.multimodal.media.connector:MediaConnector.load_from_url_async", releases=_RENDERS
+)
+PREPARE_INPUTS = _api(
+    "vllm.entrypoints.pooling.base.serving:PoolingBaseServing._preprocessing",
+    releases=Releases("0.32"),
+)
+DETOKENIZE = _api("vllm.v1.engine.output_processor:OutputProcessor.process_outputs")
+
+_starts = partial(_add, "Phases of start-up")
+DOWNLOAD_WEIGHTS = _starts(
+    "a download counts as loading the weights",
+    "vllm.model_executor.model_loader.default_loader:download_weights_from_hf",
+)
+COMPILE = _starts(
+    "compiling counts as warm-up",
+    "vllm.compilation.decorators:monitor_torch_compile",
+    releases=Releases("0.19.1"),
+)
+_starts(
+    "a hit of the compile cache is not seen",
+    "vllm.compilation.counter:CompilationCounter",
+    fields="num_aot_compiles num_cache_entries_updated num_backend_compilations",
+    releases=Releases("0.19.1"),
+)
+CAPTURE_GRAPHS = _starts(
+    "capturing graphs counts as warm-up",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.capture_model",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.capture_model",
+)
+
 # The process that configures an engine.
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 CREATE_CONFIG = _metrics(f"{_NO_METRICS}, and {_STOPS}", f"{_ARGUMENTS}.create_engine_config")

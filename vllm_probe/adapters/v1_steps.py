@@ -56,6 +56,8 @@ class _Halves:
         of_runner = weakref.ref(runner) if runner else type(None)
         self._particulars = lambda: batch.particulars(self._output, of_runner())
         recorder.read_lengths = lambda: self._output and batch.lengths(self._output)
+        config = getattr(runner, "vllm_config", None)
+        self._has_connector = getattr(config, "kv_transfer_config", None) is not None
         self._result_types: set[type] = {type(None)}
 
     def wrap_execute(self, execute: Call) -> Call:
@@ -72,6 +74,8 @@ class _Halves:
                         self._end_capture_if_idle(output)
                     return execute(*args, **kwargs)
                 self._output = output
+                if self._has_connector:
+                    steps.has_prompt = batch.has_prompt(output)
                 result = steps.run(EXECUTE_EDGE, timed_execute, args, kwargs)
             except Exception as error:
                 recorder.step_failed(error, begun, self._particulars)

@@ -10,6 +10,7 @@ from vllm_probe.adapters.capture import prepare_for_captures
 from vllm_probe.adapters.model import ModelWatch
 from vllm_probe.adapters.patches import Patches
 from vllm_probe.adapters.startup import start_agent, startup_phase
+from vllm_probe.adapters.startup_times import note_threads, time_worker
 from vllm_probe.adapters.table import Entry
 from vllm_probe.agent.agent import Agent
 from vllm_probe.agent.recorder import Recorder
@@ -54,6 +55,8 @@ def _attach(worker: Any, agent: Agent, wrap_steps: WrapSteps, phases: list[Entry
     setattr(worker, unrecorded.PROBLEM, "")
     with agent.features.capture:
         prepare_for_captures(worker, device, recorder.captures, patches)
+    if not vendor.is_v0():
+        agent.features.startup.run(partial(time_worker, worker))
     for phase in phases:
         if hasattr(worker, phase.name):
             patches.apply(phase, partial(_wrap_phase, agent, model, phase.name), worker)
@@ -79,6 +82,7 @@ def _wrap_phase(agent: Agent, model: ModelWatch, phase: str, call: Call) -> Call
                 result = call(*args, **kwargs)
             with agent.features.layers:
                 model.after(phase)
+            agent.features.startup.run(partial(note_threads, agent))
         return result
 
     return in_phase

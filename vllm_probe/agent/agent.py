@@ -92,9 +92,7 @@ class Agent:
             identity, counters, peers, folder, threads, features.state
         )
         self.stalls = Stalls(settings, identity, peers, folder, counters, thread, features.stalls)
-        self.deliveries = Deliveries(
-            identity, peers.own.segment.sent_us, outputs, features.metrics, thread.wake
-        )
+        self.deliveries = Deliveries(identity, outputs, features.metrics, thread.wake)
         self.host = HostSampler(identity, peers.own.segment, outputs, thread, self._busy_thread)
         self.blind_spots = BlindSpots(peers, outputs, state, thread, features.state)
         bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)

@@ -1,4 +1,4 @@
-"""Measures how long requests and their tokens wait in the API server."""
+"""Measures how long tokens wait in the API server."""
 
 import time
 from collections import deque
@@ -9,7 +9,6 @@ from vllm_probe.agent.features import Feature
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.ledger import count_totals
 from vllm_probe.agent.outputs import Outputs
-from vllm_probe.agent.segment import Times
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
@@ -27,20 +26,20 @@ _DRIFT = 2e-4
 
 
 class Deliveries:
-    """`sent` and `handed_on` are for the event loop, and the rest for the agent's thread."""
+    """`handed_on` is for the event loop, and the rest for the agent's thread."""
 
     def __init__(
         self,
         identity: Identity,
-        sent_us: Times,
         outputs: Outputs,
         metrics: Feature,
         wake: Callable[[], None],
     ) -> None:
         # Whether the engines run on this host, and so have its monotonic clock.
         self.share_clock = True
+        # The event loop's time in detokenising the outputs that it took last.
+        self.detokenize_s = 0.0
         self._identity = identity
-        self._sent_us = sent_us
         self._outputs = outputs
         self._counters = outputs.counters
         self._metrics = metrics
@@ -52,11 +51,9 @@ class Deliveries:
         self._dropped = 0
         self._next_batch_s: float | None = None
 
-    def sent(self, arrival_s: float) -> None:
-        """A request that arrived then, on the wall clock, is going to its engine."""
-        self._sent_us.put(round(arrival_s * 1e6), max(0, time.time() - arrival_s) * 1e6)
-
-    def handed_on(self, engine: int, ready_s: float, outputs: int, now_s: float) -> None:
+    def handed_on(
+        self, engine: int, ready_s: float, outputs: int, now_s: float, detokenize_s: float = 0
+    ) -> None:
         """The outputs that an engine had ready at `ready_s`, on its own clock, have gone out."""
         late_s = now_s - ready_s
         if not self.share_clock:
@@ -73,7 +70,15 @@ class Deliveries:
             return
         times_us = time.time_ns() // 1000 - late_us, int(ready_s * 1e6)
         self._rows.append(
-            Delivery(self._identity.run, engine, *times_us, late_us, previous_us, outputs)
+            Delivery(
+                self._identity.run,
+                engine,
+                *times_us,
+                late_us,
+                previous_us,
+                outputs,
+                round(1e6 * detokenize_s),
+            )
         )
         if self._next_batch_s is None:
             self._wake()

@@ -3,12 +3,13 @@
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from vllm_probe.agent.api_times import PostedTimes
 from vllm_probe.agent.blind_spots import BlindSpots
 from vllm_probe.agent.features import Features
 from vllm_probe.agent.gil import give_way
@@ -18,13 +19,16 @@ from vllm_probe.agent.ledger import LiveLedger
 from vllm_probe.agent.metrics.engine import EngineMetrics
 from vllm_probe.agent.outputs import Outputs, encode_lines
 from vllm_probe.agent.peers import Member, Peers
+from vllm_probe.agent.prefix_misses import PrefixMisses, Prompt
 from vllm_probe.agent.prefixes import Hashes, SharedPrefixes
 from vllm_probe.agent.segment import Level, Stamp
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.files import write_whole
+from vllm_probe.formats.options import names_of
 from vllm_probe.formats.request import RequestRow, hash_id
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
+from vllm_probe.ledger.evidence import LARGER_CACHES
 
 Item = TypeVar("Item")
 
@@ -32,6 +36,19 @@ _MAX_QUEUED = 16_384
 # Between these the engine's thread gets the GIL back.
 _ROWS_AT_ONCE = 128
 _AWAITED, _BUSY = int(Level.STEP_AWAITED_US), int(Level.ENGINE_BUSY)
+
+
+class Began(NamedTuple):
+    step: SchedulerStep
+    row: RequestRow
+    options: int
+    prompt: Prompt
+
+
+class Ended(NamedTuple):
+    engine_id: str
+    row: RequestRow
+    blocks: Hashes
 
 
 class EngineExporter:
@@ -58,7 +75,8 @@ class EngineExporter:
         # Requests are present and no step has tokens, as in a jam or a pause. That is not idleness.
         self.in_wait = False
         self.thread: int | None = None
-        self._bare_id = bare_id
+        self.bare_id = bare_id
+        self.posted = PostedTimes(peers)
         self._key = bytes.fromhex(engine.id_key)
         self._levels = peers.own.segment.levels
         self._features = features
@@ -68,10 +86,14 @@ class EngineExporter:
         self._monitor_inbox = peers.monitor_inbox
         self._metrics = EngineMetrics(outputs.counters, engine)
         self._ledger = LiveLedger(engine, workers, peers, outputs)
-        self._arrivals: deque[tuple[float, RequestRow]] = deque(maxlen=_MAX_QUEUED)
+        self._arrivals: deque[tuple[RequestRow, float, int]] = deque(maxlen=_MAX_QUEUED)
         self._steps: deque[SchedulerStep] = deque()
-        self._requests: deque[tuple[str, RequestRow, Hashes]] = deque()
-        self._prefixes = SharedPrefixes(engine.kv_block_tokens)
+        # In the order in which they happened. None is a reset of the prefix cache.
+        self._requests: deque[Began | Ended | None] = deque()
+        self._prefixes = SharedPrefixes(
+            engine.kv_block_tokens, engine.kv_tokens or 0, LARGER_CACHES
+        )
+        self._misses = PrefixMisses(engine, self._prefixes)
         self._dropped = {layout.SCHEDULER: 0, layout.REQUESTS: 0}
         self._next_batch_s: float | None = None
         # Rows that were dropped are from after this moment.
@@ -107,14 +129,14 @@ class EngineExporter:
         self.keep_step(wait, self._levels[_AWAITED])
         self._note_work()
 
-    def keep_arrival(self, arrival_s: float, row: RequestRow) -> None:
-        """`arrival_s` is vLLM's time of arrival, exactly as the API server gave it."""
-        self._arrivals.append((arrival_s, row))
+    def keep_arrival(self, row: RequestRow, arrival_s: float, stamp_us: int) -> None:
+        """`arrival_s` is exactly as vLLM stamped it, `stamp_us` after the row's arrival."""
+        self._arrivals.append((row, arrival_s, stamp_us))
 
-    def keep_request(self, engine_id: str, row: RequestRow, blocks: Hashes) -> None:
+    def keep_event(self, event: Began | Ended | None) -> None:
         if len(self._requests) < _MAX_QUEUED:
-            self._requests.append((engine_id, row, blocks))
-        else:
+            self._requests.append(event)
+        elif isinstance(event, Ended):
             self._dropped[layout.REQUESTS] += 1
         self._note_work()
 
@@ -149,32 +171,55 @@ class EngineExporter:
 
     def export(self) -> None:
         metrics, ledger = self._features.metrics, self._features.ledger
-        for arrivals in _take(self._arrivals):
-            ledger.run(partial(self._ledger.add_arrivals, arrivals))
+        # Counted first, so that each one's requests have been looked at before it is saved.
+        ready_steps, ready_events = len(self._steps), len(self._requests)
+        for arrivals in _take(self._arrivals, len(self._arrivals)):
+            ledger.run(partial(self._add_arrivals, arrivals))
         if self._blind_spots and self._steps and self._steps[-1].requests:
             check, self._blind_spots = partial(self._check_workers_record, self._blind_spots), None
             self._features.attendance.run(check)
-        for steps in _take(self._steps):
+        for events in _take(self._requests, ready_events):
+            if rows := [row for event in events if (row := self._look_at(event))]:
+                ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
+                self._folder.append(layout.REQUESTS, encode_lines(rows), ends)
+        for steps in _take(self._steps, ready_steps):
             self._folder.append(layout.SCHEDULER, encode_lines(steps), _rows(steps))
             ledger.run(partial(self._ledger.add_steps, steps))
             self._last_end_us = steps[-1].monotonic_us + steps[-1].elapsed_us
             metrics.run(partial(self._metrics.count_steps, steps))
-        for ended in _take(self._requests):
-            rows = [row for _, row, _ in ended]
-            for engine_id, row, blocks in ended:
-                row.id = hash_id(self._bare_id(engine_id), self._key)
-                # With several groups, vLLM's hashes may be of smaller blocks than the scheduler's.
-                if self.engine.kv_groups == 1:
-                    self._features.prefixes.run(partial(self._prefixes.describe, row, blocks))
-                    give_way()
-            ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
-            self._folder.append(layout.REQUESTS, encode_lines(rows), ends)
         if not (self._levels[_AWAITED] or self.in_wait):
             metrics.run(self._metrics.go_idle)
         for series, dropped in self._dropped.items():
             self._dropped[series] -= dropped
             self._folder.lose(series, Rows.since(self._exported_us, dropped))
         self._exported_us = time.time_ns() // 1000
+
+    def _add_arrivals(self, arrivals: list[tuple[RequestRow, float, int]]) -> None:
+        for arrival in arrivals:
+            self.posted.fill_in(*arrival)
+        self._ledger.add_arrivals(row for row, _, _ in arrivals)
+
+    def _look_at(self, event: Began | Ended | None) -> RequestRow | None:
+        """Returns the row of a request that has ended."""
+        prefixes = self._features.prefixes
+        # With several groups, vLLM's hashes may be of smaller blocks than the scheduler's.
+        has_prefixes = self.engine.kv_groups == 1
+        give_way()
+        if event is None:
+            self._prefixes.keep_at_most(0)
+        elif isinstance(event, Began):
+            counts = Counter(() if event.row.is_sibling else names_of(event.options))
+            if has_prefixes:
+                counts.update(prefixes.run(partial(self._misses.count, event.row, event.prompt)))
+            counts.update(event.step.counts)
+            event.step.counts = dict(+counts) or None
+        else:
+            event.row.id = hash_id(self.bare_id(event.engine_id), self._key)
+            # The cache never held the prompt of a request that gave up in the queue.
+            if has_prefixes and event.row.first_token_us is not None:
+                prefixes.run(partial(self._prefixes.describe, event.row, event.blocks))
+            return event.row
+        return None
 
     def _check_workers_record(self, blind_spots: BlindSpots) -> None:
         """A step has ended, so every worker has begun a forward."""
@@ -213,8 +258,8 @@ def _rows(steps: list[SchedulerStep]) -> Rows:
     return Rows(len(steps), began_us, last.time_unix_us + last.elapsed_us)
 
 
-def _take(queue: deque[Item]) -> Iterator[list[Item]]:
-    """Empty a queue of what it holds now, a part at a time."""
-    for left in range(len(queue), 0, -_ROWS_AT_ONCE):
+def _take(queue: deque[Item], count: int) -> Iterator[list[Item]]:
+    """Take a queue's oldest items, a part at a time."""
+    for left in range(count, 0, -_ROWS_AT_ONCE):
         yield [queue.popleft() for _ in range(min(left, _ROWS_AT_ONCE))]
         give_way()

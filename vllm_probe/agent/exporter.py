@@ -25,6 +25,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.names import MODEL
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import Source
+from vllm_probe.ledger.added import figures_of, has_figures
 from vllm_probe.rollups.forwards import with_facts
 from vllm_probe.settings import Settings
 from vllm_probe.stalls.slow_forward import SlowForwards
@@ -83,7 +84,7 @@ class Exporter:
         self._cells = self._steps.ring.cells
         self._counters = self._outputs.counters
         self._folder = self._outputs.folder
-        self._forward_us = self._peers.own.segment.forward_us
+        self._segment = self._peers.own.segment
         row_regions = self._settings.mode != "sync"
         self._reader = RowReader(
             self._steps, self._identity, self._stalls.gc, row_regions=row_regions
@@ -226,13 +227,16 @@ class Exporter:
         self._state.keep_forwards(lines)
 
     def _post_times(self, group: _Group) -> None:
-        """The engine's ledger tells a slow forward from a pause by these."""
+        """By these the engine's ledger tells a slow forward from a pause, and prices features."""
         if not group.records[0].tp_rank:
             for facts, seconds in zip(group.facts, group.seconds, strict=False):
                 if seconds and facts.engine_step is not None:
-                    self._forward_us.put(
+                    self._segment.forward_us.put(
                         facts.engine_step, 1e6 * seconds + (facts.sample_gap_us or 0)
                     )
+            for facts, record in zip(group.facts, group.records, strict=True):
+                if has_figures(facts, record.regions):
+                    self._segment.post_figures(figures_of(facts, record.regions))
 
     def _judge(self, group: _Group) -> None:
         slow, times_s = self._slow, group.seconds

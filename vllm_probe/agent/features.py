@@ -59,6 +59,8 @@ class Features:
         self.batch = Feature("batch", report)
         self.model = Feature("model", report)
         self.padding = Feature("padding", report)
+        self.added = Feature("added", report)
+        self.startup = Feature("startup", report)
         self.layers = Feature("layers", report)
         self.marks = Feature("marks", report)
         self.estimates = Feature("estimates", report)

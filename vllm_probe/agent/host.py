@@ -35,6 +35,7 @@ class _Totals(NamedTuple):
     cpu_wait_us: int | None
     throttled_us: int | None
     suspended_us: int
+    process_us: int
 
 
 def host_sample(
@@ -103,7 +104,8 @@ class HostSampler:
         if throttled := _THROTTLED.search(_read(self._cgroup_stat)):
             throttled_us = int(throttled[1]) if throttled[1] else int(throttled[2]) // 1000
         suspended_us = round(self._agent_thread.suspended_s * 1e6)
-        return _Totals(time.perf_counter_ns() // 1000, cpu_us, wait_us, throttled_us, suspended_us)
+        times_us = cpu_us, wait_us, throttled_us, suspended_us, time.process_time_ns() // 1000
+        return _Totals(time.perf_counter_ns() // 1000, *times_us)
 
     def _keep(self, before: _Totals, now: _Totals) -> None:
         period_us = now.monotonic_us - before.monotonic_us
@@ -118,6 +120,8 @@ class HostSampler:
             for old, new in zip(before[1:4], now[1:4], strict=True)
         )
         sample.suspended_us = min(now.suspended_us - before.suspended_us, period_us)
+        if sample.throttled_us and sample.cpu_us is not None:
+            sample.other_threads_us = max(0, now.process_us - before.process_us - sample.cpu_us)
         self._outputs.save(layout.HOST, [sample], Rows.since(sample.time_unix_us))
         segment.post(of_host_sample(sample, sample.monotonic_us))
         ranks = None if segment.stamps_ns[Stamp.BECAME_WORKER] else (None, None, dp_rank)

@@ -26,14 +26,13 @@ class LiveLedger:
     def __init__(self, engine: Engine, workers: list[Member], peers: Peers, outputs: Outputs):
         self._engine = engine
         self._workers = workers
-        self._peers = peers
         self._rollups = outputs.rollups
         self._ledger = Ledger(self._forward_us)
         self._metrics = LedgerMetrics(outputs.counters, engine.dp_rank)
         self._flags = Flags.of_launch(None, engine)
-        # How many interruptions have been read from each process.
+        # How many interruptions and figures have been read from each process.
         self._read = dict.fromkeys({peers.own.segment, *(each.segment for each in workers)}, 0)
-        self._members: list[Member] = []
+        self._figures_read = dict(self._read)
 
     @property
     def is_empty(self) -> bool:
@@ -49,14 +48,8 @@ class LiveLedger:
     def add_steps(self, rows: list[SchedulerStep]) -> None:
         self._ledger.add_steps(rows)
 
-    def add_arrivals(self, arrivals: Iterable[tuple[float, RequestRow]]) -> None:
-        """Each has vLLM's time of arrival, by which the API server has posted its own time."""
-        self._members = self._members or self._peers.members()
-        for arrival_s, row in arrivals:
-            posted = (each.segment.sent_us.get(round(arrival_s * 1e6)) for each in self._members)
-            sent_us = next((us for us in posted if us is not None), None)
-            row.sent_us = None if sent_us is None else min(sent_us, row.queued_us)
-            self._ledger.add_arrivals([Arrival.of(row)])
+    def add_arrivals(self, rows: Iterable[RequestRow]) -> None:
+        self._ledger.add_arrivals(Arrival.of(row) for row in rows if not row.is_sibling)
 
     def settle(self, now_us: float) -> None:
         """Every step that ended before this moment must have been added."""
@@ -65,6 +58,10 @@ class LiveLedger:
         for segment, read in self._read.items():
             self._read[segment], interruptions = segment.interruptions_after(read)
             self._ledger.add_interruptions(interruptions)
+            self._figures_read[segment], figures = segment.figures_after(
+                self._figures_read[segment]
+            )
+            self._ledger.add_figures(figures)
         if steps := self._ledger.settle(now_us - _POSTED_WITHIN_US):
             self._rollups.add(layout.SCHEDULER, steps)
             self._metrics.count_steps(steps, self._flags, self.is_empty)

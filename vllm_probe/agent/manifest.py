@@ -10,7 +10,7 @@ from vllm_probe.agent.launch import Head, Identity
 from vllm_probe.crash.environment import versions
 from vllm_probe.formats import layout
 from vllm_probe.formats.files import write_whole
-from vllm_probe.formats.launch import Launch, Visibility
+from vllm_probe.formats.launch import Launch, Startup, Visibility
 from vllm_probe.formats.reading import UnreadableError, read_saved
 from vllm_probe.redact.harmless import harmless_argv
 from vllm_probe.redact.redactor import redact_value
@@ -48,6 +48,11 @@ class Manifest:
         self._launch.visibility, self._launch.gpu_name = visibility, gpu_name
         self._launch.gpu_bytes = gpu_bytes
         self._launch.run = self._identity.run.partition(".")[0]
+        self._write(folder)
+
+    def add_startup(self, startup: Startup, observed: dict[str, Any], folder: Path) -> None:
+        self._read(folder)
+        self._launch.startup, self._launch.observed = startup, observed
         self._write(folder)
 
     def _read(self, folder: Path) -> bool:

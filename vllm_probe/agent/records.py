@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from vllm_probe.agent.launch import Identity
+from vllm_probe.agent.step_extras import StepExtras
 from vllm_probe.formats.names import EXECUTE, GRAPH_MODES, MODEL, PHASES, SAMPLE
 from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
 from vllm_probe.stalls.garbage import GcLog, Pass
@@ -70,6 +71,7 @@ class RowReader:
         self._identity = identity
         self._gc = gc
         self._row_regions = row_regions
+        self._extras = StepExtras()
         self._previous_step = -2
         self._previous_end_ns = 0
         self._previous_event: Any = None
@@ -112,7 +114,7 @@ class RowReader:
             (
                 step, unix_ns, entered_ns, timing, phase,
                 requests, prefill_tokens, decode_tokens, context_len, engine_step,
-                decode_context, prefill_attention, graph, padded_tokens,
+                decode_context, prefill_attention, options, graph, padded_tokens, largest_tokens,
                 start, executed, model_start, model_end, sample_start, sampled,
             ) = row  # fmt: skip
             tape = tapes.get(position)
@@ -172,6 +174,8 @@ class RowReader:
                     record = self._general_record(
                         tp_rank, facts, tape, Row._make(row), events, before_ns
                     )
+                if options or largest_tokens or timing == DETAIL:
+                    self._extras.describe(facts, record, options, largest_tokens)
                 finished.append((facts, record))
                 self._previous_step, self._previous_end_ns = step, end_ns
                 self._previous_event = last_event

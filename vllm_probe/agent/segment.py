@@ -9,10 +9,13 @@ import mmap
 import os
 import struct
 import zlib
+from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 from time import perf_counter_ns
+from typing import Any
 
+from vllm_probe.ledger.added import FIGURES, Figure
 from vllm_probe.ledger.step import Interruption
 from vllm_probe.timing.ring import RING_BYTES, Ring
 
@@ -40,21 +43,20 @@ class Level(IntEnum):
     # 1 from an engine's first step until its exporter goes back to sleep.
     ENGINE_BUSY = 1
     ENGINE_DP_RANK = 2
-    INTERRUPTIONS_POSTED = 3
 
 
 # A sequence number, the length, and the checksum.
 _SLOT_HEADER = struct.Struct("<qII")
 _SLOT_BYTES = 192 * 1024
 _LEVELS_AT = RING_BYTES + 8 * len(Stamp)
-# An interruption's three numbers, and its part.
-_INTERRUPTION = struct.Struct("<qqq40s")
-_INTERRUPTIONS = 64
+# An interruption's three numbers, and its part. A step's number, a figure's, and its value.
+_INTERRUPTION, _FIGURE = struct.Struct("<qqq40s"), struct.Struct("<qif")
 _INTERRUPTIONS_AT = _LEVELS_AT + 8 * len(Level)
+_FIGURES_AT = _INTERRUPTIONS_AT + 8 + 64 * _INTERRUPTION.size
 # A forward's time is read up to four seconds later. Both sizes are primes.
-_FORWARDS_AT = _INTERRUPTIONS_AT + _INTERRUPTIONS * _INTERRUPTION.size
-_SENT_AT = _FORWARDS_AT + 8 * 8191
-_SLOTS_AT = _SENT_AT + 8 * 4093
+_FORWARDS_AT = _FIGURES_AT + 8 + 4096 * _FIGURE.size
+_API_AT = _FORWARDS_AT + 8 * 8191
+_SLOTS_AT = _API_AT + 8 * 16_381
 MAX_STATE_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
 SEGMENT_BYTES = _SLOTS_AT + 2 * _SLOT_BYTES
 
@@ -76,6 +78,28 @@ class Times:
         return word % 2**32 - 1 if word and word >> 32 == key % 2**31 else None
 
 
+class _Posts:
+    """The latest entries that one thread has posted, for another process."""
+
+    def __init__(self, memory: memoryview, entry: struct.Struct) -> None:
+        self._count, self._memory, self._entry = memory[:8].cast("q"), memory[8:], entry
+        self._room = len(self._memory) // entry.size
+
+    def post(self, *values: object) -> None:
+        self._entry.pack_into(self._memory, self._place(self._count[0]), *values)
+        self._count[0] += 1
+
+    def after(self, read: int) -> tuple[int, list[tuple[Any, ...]]]:
+        """How many have been posted, and the latest of those after the first `read`."""
+        count = self._count[0]
+        # Not the oldest few, which may be overwritten meanwhile.
+        numbers = range(max(read, count - self._room * 7 // 8), count)
+        return count, [self._entry.unpack_from(self._memory, self._place(n)) for n in numbers]
+
+    def _place(self, number: int) -> int:
+        return number % self._room * self._entry.size
+
+
 class Segment:
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
@@ -83,10 +107,13 @@ class Segment:
         # CLOCK_MONOTONIC by `Stamp`, or 0 for never.
         self.stamps_ns = memoryview(memory)[RING_BYTES:_LEVELS_AT].cast("q")
         self.levels = memoryview(memory)[_LEVELS_AT:_INTERRUPTIONS_AT].cast("q")
-        # A worker's time for each of the engine's steps; and an API server's for each request
-        # until it sent it, by vLLM's time of arrival.
-        self.forward_us = Times(memoryview(memory)[_FORWARDS_AT:_SENT_AT].cast("q"))
-        self.sent_us = Times(memoryview(memory)[_SENT_AT:_SLOTS_AT].cast("q"))
+        # A worker's time for each of the engine's steps, and what agent/api_times.py posts.
+        self.forward_us = Times(memoryview(memory)[_FORWARDS_AT:_API_AT].cast("q"))
+        self.api_us = Times(memoryview(memory)[_API_AT:_SLOTS_AT].cast("q"))
+        self._interruptions = _Posts(
+            memoryview(memory)[_INTERRUPTIONS_AT:_FIGURES_AT], _INTERRUPTION
+        )
+        self._figures = _Posts(memoryview(memory)[_FIGURES_AT:_FORWARDS_AT], _FIGURE)
         self._sequence = 0
 
     @classmethod
@@ -119,20 +146,21 @@ class Segment:
     def post(self, interruptions: list[Interruption]) -> None:
         """For one thread only. The engine's ledger reads them."""
         for *times_us, part in interruptions:
-            count = self.levels[Level.INTERRUPTIONS_POSTED]
-            _INTERRUPTION.pack_into(self._memory, _place(count), *times_us, part.encode())
-            self.levels[Level.INTERRUPTIONS_POSTED] = count + 1
+            self._interruptions.post(*times_us, part.encode())
 
     def interruptions_after(self, read: int) -> tuple[int, list[Interruption]]:
-        """How many have been posted, and the latest of those after the first `read`."""
-        count, found = self.levels[Level.INTERRUPTIONS_POSTED], []
-        # Not the oldest few, which may be overwritten meanwhile.
-        for number in range(max(read, count - _INTERRUPTIONS + 8), count):
-            end_us, start_us, lost_us, part = _INTERRUPTION.unpack_from(
-                self._memory, _place(number)
-            )
-            found.append(Interruption(end_us, start_us, lost_us, part.rstrip(b"\0").decode()))
-        return count, found
+        count, found = self._interruptions.after(read)
+        return count, [
+            Interruption(a, b, us, part.rstrip(b"\0").decode()) for a, b, us, part in found
+        ]
+
+    def post_figures(self, figures: Iterable[Figure]) -> None:
+        for step, name, value in figures:
+            self._figures.post(step, FIGURES.index(name), value)
+
+    def figures_after(self, read: int) -> tuple[int, list[Figure]]:
+        count, found = self._figures.after(read)
+        return count, [(step, FIGURES[number], value) for step, number, value in found]
 
     def publish(self, state: bytes) -> None:
         """For one thread only."""
@@ -156,7 +184,3 @@ class Segment:
                 if length and zlib.crc32(state) == checksum:
                     return state
         return None
-
-
-def _place(number: int) -> int:
-    return _INTERRUPTIONS_AT + number % _INTERRUPTIONS * _INTERRUPTION.size

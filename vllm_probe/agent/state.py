@@ -21,7 +21,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.base import Process
 from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.reading import parse_saved
-from vllm_probe.formats.state import BlindSpot
+from vllm_probe.formats.state import BlindSpot, StartupNotes
 from vllm_probe.redact.redactor import redact_secrets
 
 FORWARDS_KEPT = 50
@@ -46,6 +46,7 @@ class StatePublisher:
 
     def __post_init__(self) -> None:
         self.blind_spots: list[BlindSpot] = []
+        self.startup = StartupNotes()
         self._forwards: deque[bytes] = deque(maxlen=FORWARDS_KEPT)
         self._own = self._peers.own
         self._save_every_s = _SAVE_EVERY_S if self._peers.shared else _SAVE_UNSHARED_EVERY_S
@@ -84,6 +85,7 @@ class StatePublisher:
             "stacks": self._stacks if now_s < self._stacks_until_s else None,
             "oom_kills_at_start": self._oom_kills,
             "blind_spots": list(map(vars, self.blind_spots)),
+            "startup": vars(self.startup),
         }
         # Only per-layer records of a deep model are ever too large for all 50 to fit.
         while len(encoded := msgspec.json.encode(state)) > MAX_STATE_BYTES and forwards:

@@ -42,7 +42,13 @@ def describe(
 ) -> Finding:
     """What a cause did and what to try, whatever its share."""
     text, (advice, changes), evidence = cause.explain(totals, flags)
-    sentences = [each if us is None else f"{when(us)}: {each}" for us, each in evidence]
+    # One request's part of a step can be in two waits, and the longer comes first.
+    first_at = dict(reversed(evidence))
+    sentences = [
+        each if us is None else f"{when(us)}: {each}"
+        for us, each in evidence
+        if us is None or first_at[us] is each
+    ]
     return Finding(cause.kind, text, True, sentences, advice, None, changes, cause.headline)
 
 

@@ -4,15 +4,26 @@ from vllm_probe.causes import stalls
 from vllm_probe.causes.cause import Advice, Cause, Explanation
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats.totals import Cost, Totals
-from vllm_probe.wording import counted, duration
+from vllm_probe.wording import counted, duration, listed
 
 # Huge prompts each keep a thread for seconds, so short ones need many more.
 _ENOUGH_THREADS = 8
+_BEFORE = {
+    "reading": "reading the request",
+    "template": "the chat template",
+    "tokenizing": "tokenising",
+    "media": "fetching and preparing media",
+    "input": "other work",
+}
+_AFTER = ("detokenizing", "output")
+# A part is named from this share of the wait.
+_NAMED_SHARE = 0.05
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
-    reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
-    text, advice, evidence = (_before if reason == "input" else _after)(cost, flags)
+    reason, cost = totals.costliest(CAUSE.kind)
+    is_after = reason in _AFTER
+    text, advice, evidence = _after(reason, cost, flags) if is_after else _before(totals, flags)
     if stalls.CAUSE.is_finding(totals):
         held = stalls.explain(totals, flags)
         # More servers would not free a loop that keeps every token back.
@@ -20,9 +31,15 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     return Explanation(text, advice, evidence)
 
 
-def _before(cost: Cost, flags: Flags) -> Explanation:
+def _before(totals: Totals, flags: Flags) -> Explanation:
+    costs = {name: own for name, own in totals.by_reason(CAUSE.kind).items() if name in _BEFORE}
+    reason, cost = totals.costliest(CAUSE.kind)
     text = "Requests waited in the API server before the engine got them"
-    text += "".join(f", for up to {duration(wait.us / 1000)}" for wait in cost.longest[:1])
+    if reason in _BEFORE.keys() - {"input"}:
+        whole_us = max(1, sum(own.us for own in costs.values()))
+        shares = [(name, own.us / whole_us) for name, own in costs.items()]
+        named = [f"{s:.0%} for {_BEFORE[name]}" for name, s in shares if s >= _NAMED_SHARE]
+        text += f": {listed(named)}"
     evidence = [
         (
             wait.time_unix_us,
@@ -31,7 +48,19 @@ def _before(cost: Cost, flags: Flags) -> Explanation:
         )
         for wait in cost.longest
     ]
-    threads = flags.renderer_num_workers or 0
+    return Explanation(f"{text}.", _sooner(reason, flags), evidence)
+
+
+def _sooner(reason: str, flags: Flags) -> Advice:
+    if reason == "reading":
+        return Advice(
+            "Look for huge request bodies, clients that send them slowly, and slow middleware. No "
+            "vLLM flag helps."
+        )
+    threads, advice = flags.renderer_num_workers or 0, _more_servers(flags)
+    if reason == "media":
+        first = "Have clients send smaller media, and inline or from a fast store."
+        return advice._replace(text=f"{first} One thread prepares them all. {advice.text}")
     if threads >= _ENOUGH_THREADS:
         advice = Advice(
             f"The tokenizer already has {threads} threads, so more would hardly help. If the "
@@ -40,17 +69,16 @@ def _before(cost: Cost, flags: Flags) -> Explanation:
     # With images, vLLM's cache of them is not safe for several threads in every release.
     elif threads and not flags.is_multimodal_model:
         change = flags.change("renderer_num_workers", _ENOUGH_THREADS, "more CPU")
-        advice = Advice.to_try("so that short prompts need not wait to be tokenised", change)
-    else:
-        advice = _more_servers(flags)
+        advice = Advice.to_try("so that short prompts need not wait for a thread", change)
     refuse = (
         "A huge prompt is tokenised whole even if it is truncated, so refuse those at a gateway."
     )
-    return Explanation(f"{text}.", advice._replace(text=f"{advice.text} {refuse}"), evidence)
+    return advice._replace(text=f"{advice.text} {refuse}")
 
 
-def _after(cost: Cost, flags: Flags) -> Explanation:
+def _after(reason: str, cost: Cost, flags: Flags) -> Explanation:
     text = "Tokens that the engine had ready waited in the API server"
+    text += " to be detokenised" * (reason == "detokenizing")
     text += "".join(f", for up to {duration(wait.us / 1000)}" for wait in cost.longest[:1])
     evidence = [(wait.time_unix_us, "the longest wait began.") for wait in cost.longest[:1]]
     return Explanation(f"{text}.", _more_servers(flags), evidence)
@@ -71,6 +99,6 @@ CAUSE = Cause(
     share=0.1,
     explain=explain,
     alert="VllmApiServerSlow",
-    meaning="Requests waited to be read and tokenised, or their tokens waited to be sent",
+    meaning="Requests waited to be read, templated or tokenised, or for media; or their tokens did",
     cure="Raise --renderer-num-workers or --api-server-count, and refuse huge prompts",
 )

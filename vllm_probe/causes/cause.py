@@ -52,6 +52,10 @@ class Cause:
     test: Callable[[Totals], bool] | None = None
     # A cause whose finding includes this one's.
     told_by: str | None = None
+    # What is worth knowing about it where it is no finding.
+    note: Callable[[Totals, Flags], str | None] | None = None
+    # It shows only for an engine that lists it in `sees`.
+    needs_hook: bool = False
 
     def is_finding(self, totals: Totals) -> bool:
         if self.test:

@@ -12,7 +12,7 @@ from vllm_probe.formats.releases import release_has
 from vllm_probe.formats.scheduler import Engine
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
-_OPTIONS = {"cache_dtype": "--kv-cache-dtype"}
+_OPTIONS = {"cache_dtype": "--kv-cache-dtype", "policy": "--scheduling-policy"}
 
 
 class Flags(msgspec.Struct, omit_defaults=True):
@@ -43,6 +43,19 @@ class Flags(msgspec.Struct, omit_defaults=True):
     # 1 for a model with latent attention (MLA).
     model_kv_heads: _Size | None = None
     lora_max_loras: _Size | None = None
+    lora_max_cpu_loras: _Size | None = None
+    enable_prefix_caching: bool | None = None
+    kv_offloading_size: float | None = None
+    kv_transfer_kv_connector: str | None = None
+    speculative_num_speculative_tokens: _Size | None = None
+    policy: str | None = None
+    runner_type: str | None = None
+    # The options that the model's generation config turns on.
+    sampling_defaults: tuple[str, ...] = ()
+    # The CPUs that the worker's cgroup may use, and the threads in its torch's pool.
+    cpu_limit: Annotated[float, msgspec.Meta(gt=0, lt=1e6)] | None = None
+    torch_threads: _Size | None = None
+    sees: tuple[str, ...] = ()
     renderer_num_workers: _Size | None = None
     api_server_count: _Size | None = None
 
@@ -64,12 +77,16 @@ class Flags(msgspec.Struct, omit_defaults=True):
         tables: list[Mapping[str, object]] = []
         if launch:
             facts = {"vllm_version": launch.versions.get("vllm", ""), "gpu_name": launch.gpu_name}
-            tables += [launch.flags, facts]
+            tables += [launch.flags, launch.observed, facts]
         return cls.of(*tables, engine.model_dump() if engine else {})
 
     @property
     def on_gpu(self) -> bool:
         return "cpu" not in (self.worker_cls or "").lower()
+
+    @property
+    def is_pooling(self) -> bool:
+        return self.runner_type == "pooling"
 
     def has(self, name: str) -> bool:
         """Whether this server's release has the flag."""

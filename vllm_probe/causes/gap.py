@@ -25,7 +25,7 @@ _REASONS = {
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
-    reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
+    reason, cost = totals.costliest(CAUSE.kind)
     what, advice = _REASONS.get(reason, _REASONS["no_forward"])
     text = f"Tokens stopped: {what}"
     text += "".join(f" for {duration(wait.us / 1000)}" for wait in cost.longest[:1])

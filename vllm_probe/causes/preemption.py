@@ -42,38 +42,38 @@ def describe_queue(cost: Cost) -> list[tuple[None, str]]:
     return [(None, f"Meanwhile {state} on average, with the KV cache {usage:.0%} full.")]
 
 
-def more_kv_cache(flags: Flags, times: float = 2) -> Advice:
+def more_kv_cache(flags: Flags, times: float = 2, aim: str = _AIM) -> Advice:
     """The first of these settings that is given decides the cache's size."""
     for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
         if size := getattr(flags, name):
-            return _larger_size(flags, name, size, times)
+            return _larger_size(flags, name, size, times, aim)
     share = flags.gpu_memory_utilization
     if share and share < _LOW_MEMORY_SHARE and flags.on_gpu:
         takes_all = release_of(flags.vllm_version) >= _TAKES_ALL_MEMORY
         value, price = False if takes_all else _MAX_MEMORY_SHARE, "less memory to spare on the GPU"
-        return Advice.to_try(_AIM, flags.change("gpu_memory_utilization", value, price))
+        return Advice.to_try(aim, flags.change("gpu_memory_utilization", value, price))
     if not flags.on_gpu:
-        return Advice(f"Raise VLLM_CPU_KVCACHE_SPACE, {_AIM}. The price: more memory.")
+        return Advice(f"Raise VLLM_CPU_KVCACHE_SPACE, {aim}. The price: more memory.")
     has_fp8 = not _BEFORE_AMPERE.search(flags.gpu_name or "")
     if has_fp8 and flags.cache_dtype in (None, "auto", "float16", "bfloat16"):
         halved = flags.change("cache_dtype", "fp8", "a little accuracy")
         return Advice.to_try("which halves each token's room in the KV cache", halved)
-    return _more_gpus(flags)
+    return _more_gpus(flags, aim)
 
 
-def _larger_size(flags: Flags, name: str, size: int, times: float) -> Advice:
+def _larger_size(flags: Flags, name: str, size: int, times: float, aim: str) -> Advice:
     """vLLM takes a size as given, whether or not the card has that much."""
     if flags.on_gpu:
         aim = "so that vLLM gives the KV cache all the memory that it may use"
         return Advice.to_try(aim, flags.change(name, False, "less memory to spare on the GPU"))
     if name == "kv_cache_memory_bytes":
-        aim = f"with VLLM_CPU_KVCACHE_SPACE unset, {_AIM}"
+        aim = f"with VLLM_CPU_KVCACHE_SPACE unset, {aim}"
         return Advice.to_try(aim, flags.change(name, 2 * size, "more of the host's memory"))
     blocks = min(max(2, math.ceil(times)), 16) * size
-    return Advice.to_try(_AIM, flags.change(name, blocks, "more memory"))
+    return Advice.to_try(aim, flags.change(name, blocks, "more memory"))
 
 
-def _more_gpus(flags: Flags) -> Advice:
+def _more_gpus(flags: Flags, aim: str) -> Advice:
     """Ranks beyond the model's KV heads hold copies of the cache, and add no room."""
     ranks, heads = flags.tensor_parallel_size or 1, flags.model_kv_heads
     name = "decode_context_parallel_size"
@@ -81,7 +81,7 @@ def _more_gpus(flags: Flags) -> Advice:
         aim = "so that the ranks share the KV cache and do not each hold a copy"
         return Advice.to_try(aim, flags.change(name, ranks // heads, "more traffic between GPUs"))
     if heads and heads % (2 * ranks) == 0:
-        return Advice.to_try(_AIM, flags.change("tensor_parallel_size", 2 * ranks, "more GPUs"))
+        return Advice.to_try(aim, flags.change("tensor_parallel_size", 2 * ranks, "more GPUs"))
     return Advice("No flag gives the KV cache much more room. Add a replica. The price: more GPUs.")
 
 

@@ -31,10 +31,10 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
         )
         for wait in cost.longest
     ]
-    return Explanation(text, _smaller_chunks(cost, flags), evidence)
+    return Explanation(text, smaller_chunks(cost, flags), evidence)
 
 
-def _smaller_chunks(cost: Cost, flags: Flags) -> Advice:
+def smaller_chunks(cost: Cost, flags: Flags) -> Advice:
     limits = [value for name in _LIMITS if (value := getattr(flags, name))]
     tokens = min(*limits, cost.mean("tokens") or math.inf, math.inf)
     if tokens == math.inf:

@@ -15,21 +15,27 @@ _LARGEST_GRAPH = 512
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
-    limit, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
+    limit, cost = totals.costliest(CAUSE.kind)
     if limit == "max_num_seqs":
         advice = _more_seqs(cost, flags)
     elif limit == "token_budget":
         advice = _larger_steps(flags)
+    elif limit == "bulk":
+        text = "Requests with one input waited in the queue behind requests with many."
+        return Explanation(text, _bulk_last(flags))
     else:
-        slots = f"a LoRA slot (--max-loras is {flags.lora_max_loras}), " * bool(
-            flags.lora_max_loras
-        )
-        advice = Advice(
-            f"Look at what else a request can wait for: {slots}a structured output's grammar, a "
-            "remote KV cache or the encoder."
-        )
+        advice = Advice("Look in the server's log for what it did then. No flag is known to help.")
     text = f"Requests waited in the queue for {QUEUE_LIMITS.get(limit, QUEUE_LIMITS['other'])}."
     return Explanation(text, advice, describe_queue(cost))
+
+
+def _bulk_last(flags: Flags) -> Advice:
+    send = 'Have the bulk client send `"priority": 1`, or give it a replica of its own.'
+    if flags.policy == "priority":
+        return Advice(send)
+    change = flags.change("policy", "priority", "the bulk client waits longer")
+    text, changes = Advice.to_try("so that the others can go first", change)
+    return Advice(f"{send} For the first: {text[0].lower()}{text[1:]}", changes)
 
 
 def _more_seqs(cost: Cost, flags: Flags) -> Advice:

@@ -22,7 +22,7 @@ _REASONS = {
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
-    reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
+    reason, cost = totals.costliest(CAUSE.kind)
     because, advice = _REASONS.get(reason, _REASONS["other"])
     longest = "".join(f", by up to {duration(wait.us / 1000)}" for wait in cost.longest[:1])
     text = f"Forwards took far longer than usual{longest}{because}."

@@ -22,7 +22,7 @@ _REASONS = {
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
-    reason, cost = next(iter(totals.by_reason(CAUSE.kind).items()))
+    reason, cost = totals.costliest(CAUSE.kind)
     text, each, advice = _REASONS.get(reason, _REASONS["slow_step"])
     evidence = [(w.time_unix_us, each.format(duration(w.us / 1000))) for w in cost.longest]
     return Explanation(f"{text} Nothing that the probe sees explains it.", Advice(advice), evidence)

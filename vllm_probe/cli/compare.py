@@ -9,6 +9,8 @@ import typer
 
 from vllm_probe.cli import console, reading
 
+_LATENCY = "--fail-latency-above"
+
 
 def compare(
     base: Annotated[str, typer.Argument(help="The earlier run: a folder, a file, a trace, or -.")],
@@ -22,6 +24,14 @@ def compare(
             metavar="PCT",
             min=0,
             help="Exit 1 if NEW died, or if a forward or a region is this much slower.",
+        ),
+    ] = None,
+    fail_latency_above: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PCT",
+            min=0,
+            help="Exit 1 if NEW died, or if a p50 or p99 that users felt is this much longer.",
         ),
     ] = None,
     as_json: console.AsJson = False,
@@ -44,8 +54,9 @@ def compare(
 
     threshold = analysis.DEFAULT_THRESHOLD_PERCENT if fail_above is None else fail_above
     with console.input_errors():
-        if not math.isfinite(threshold):
-            raise InputError(f"--fail-above {threshold} is not a percentage.")
+        for option, value in {"--fail-above": threshold, _LATENCY: fail_latency_above or 0}.items():
+            if not math.isfinite(value):
+                raise InputError(f"{option} {value} is not a percentage.")
         periods = Selection(since=base_since, until=base_until), Selection(since=since, until=until)
         if new is None and base_until is None and since is None:
             raise InputError(
@@ -69,20 +80,28 @@ def compare(
         console.print_json(result)
     else:
         draw()
-    if fail_above is not None:
-        _gate(result)
+    if fail_above is not None or fail_latency_above is not None:
+        _gate(result, fail_above is not None, fail_latency_above)
 
 
-def _gate(result: dict[str, Any]) -> None:
+def _gate(result: dict[str, Any], on_speed: bool, latency_percent: float | None) -> None:
     """Exit 1 if the new run died or got slower, and 2 if the input cannot show that it did not."""
     from vllm_probe.analysis.read.errors import InputError
 
-    if result["new"].get("failures") or (result["regressions"] and result["comparable"]):
+    felt = result.get("felt")
+    if latency_percent is not None and felt and felt[0]["change_percent"] > latency_percent:
+        rise = "{wait} {statistic} rose by {change_percent:.1f}%".format_map(felt[0])
+        typer.echo(f"The gate fails: {rise}.", err=True)
+        raise typer.Exit(1)
+    is_slower = on_speed and result["regressions"] and result["comparable"]
+    if result["new"].get("failures") or is_slower:
         raise typer.Exit(1)
     with console.input_errors():
-        if result.get("busy_host"):
+        if latency_percent is not None and not felt:
+            raise InputError("The gate cannot judge: an input has too few of its users' waits.")
+        if on_speed and result.get("busy_host"):
             raise InputError("The gate cannot judge: the new run's host was busy.")
-        if not result["comparable"]:
+        if on_speed and not result["comparable"]:
             raise InputError("The gate cannot judge: too few batches are of the same size.")
         for side in ("new", "base"):
             if result[side].get("lost") or result[side].get("not_recorded"):

@@ -118,6 +118,14 @@ def cgroup_path(controller: str, v2_name: str, v1_name: str, holding: str = "") 
     return None
 
 
+def cgroup_cpu_limit() -> float | None:
+    """How many CPUs this process's cgroup may keep busy; None if it has no limit."""
+    paths = {cgroup_path("cpu", "cpu.max", f"cpu.cfs_{name}_us") for name in ("quota", "period")}
+    # cgroup v2 has the quota and the period in one file, and v1 in two.
+    words = " ".join(map(_read, sorted(filter(None, paths), reverse=True))).split()
+    return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdigit() else None
+
+
 def _cgroup_file(v2_name: str, v1_name: str) -> str:
     path = cgroup_path("memory", v2_name, v1_name)
     return _read(path) if path else ""

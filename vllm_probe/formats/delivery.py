@@ -5,7 +5,7 @@ import msgspec
 from vllm_probe.formats.record import Count
 
 
-class Delivery(msgspec.Struct, gc=False):
+class Delivery(msgspec.Struct, omit_defaults=True, gc=False):
     run: str
     dp_rank: Count
     # When the engine had the tokens ready: on the API server's wall clock, and on the engine's
@@ -19,6 +19,8 @@ class Delivery(msgspec.Struct, gc=False):
     previous_late_us: Count
     # The requests that got something from this API server.
     outputs: Count
+    # The event loop's time in turning them into text.
+    detokenize_us: Count = 0
 
     @property
     def added_us(self) -> int:

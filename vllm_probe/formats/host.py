@@ -28,3 +28,5 @@ class HostSample(msgspec.Struct, omit_defaults=True, gc=False):
     throttled_us: Count | None = None
     # Time in which the whole process did not run: SIGSTOP, a debugger, or a frozen container.
     suspended_us: Count = 0
+    # While it was throttled: the time on a CPU of the process's other threads.
+    other_threads_us: Count | None = None

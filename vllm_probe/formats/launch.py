@@ -23,6 +23,24 @@ class Visibility(Saved):
         )
 
 
+# A later one happens inside an earlier one, or is what that one waits for.
+STARTUP_PHASES = (
+    "other", "api_server", "imports", "config", "devices", "kv_cache", "warm_up", "weights",
+    "graphs", "compile", "download",
+)  # fmt: skip
+
+
+class Startup(Saved):
+    """From the start of the first process until the API server listens."""
+
+    total_s: float
+    # They add up to the total.
+    phases_s: dict[str, float]
+    # Whether each was found in its cache. None where there was none to look for.
+    weights_cached: bool | None = None
+    compile_cached: bool | None = None
+
+
 class Launch(Saved):
     format_version: Literal[1] = 1
     # Each node has its own folder. Those of one engine have the same `run`.
@@ -44,6 +62,10 @@ class Launch(Saved):
     gpu_bytes: int | None = None
     # On Ray's other nodes: the host of `vllm serve`. Only its folder says how the launch ended.
     head_host: str | None = None
+    # What start-up showed and no flag says, such as `sampling_defaults` and `torch_threads`.
+    observed: dict[str, Any] = {}  # noqa: RUF012
+    # None until the server answers requests.
+    startup: Startup | None = None
 
 
 class Stopping(Saved):

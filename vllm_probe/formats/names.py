@@ -13,6 +13,15 @@ SAMPLE = "step.sample"
 MODEL = "model.forward"
 ALWAYS_TIMED = (EXECUTE, SAMPLE, MODEL)
 
+# These are timed in every step that has them.
+ENCODER, LORA_READ, LORA_COPY, KV_TRANSFER = FEATURE_REGIONS = (
+    "model.encoder",
+    "lora.read",
+    "lora.copy",
+    "kv.transfer",
+)
+LOGITS, DRAFT = "model.logits", "spec.draft"
+
 ATTENTION_KERNEL = "full_attn.attention"
 ALL_REDUCE = "tp.all_reduce"
 ATTENTION, LINEAR_ATTENTION, MLP, MOE = BLOCKS = (

@@ -77,6 +77,13 @@ class Metadata(msgspec.Struct, omit_defaults=True, gc=False):
     # As in `SchedulerStep`.
     decode_context: Sum | None = None
     prefill_attention: Sum | None = None
+    # Estimates of what the batch's sampling options added, and of its wait for a grammar's masks.
+    sampling_us: Count | None = None
+    masks_us: Count | None = None
+    # The tokens of a data-parallel peer's batch, if that was far larger; and the time of the
+    # forward before, if this engine only ran it to keep in step with such a peer.
+    peer_tokens: Count | None = None
+    peer_wait_us: Count | None = None
 
 
 class Record(msgspec.Struct, forbid_unknown_fields=True, gc=False):

@@ -32,6 +32,7 @@ class Releases:
 FLAGS: dict[str, Releases] = {
     **dict.fromkeys(
         """--api-key --chat-template --disable-custom-all-reduce --dtype --enable-chunked-prefill
+        --enable-prefix-caching --max-cpu-loras
         --enforce-eager --gpu-memory-utilization --host --kv-cache-dtype --lora-modules
         --max-lora-rank --max-loras --max-model-len --max-num-batched-tokens --max-num-seqs
         --num-gpu-blocks-override --pipeline-parallel-size --port --quantization --revision
@@ -50,8 +51,10 @@ FLAGS: dict[str, Releases] = {
     "--decode-context-parallel-size": Releases("0.10.2"),
     "--enable-auto-tool-choice": Releases("0.6"),
     "--enable-expert-parallel": Releases("0.8"),
+    "--generation-config": Releases("0.8"),
     "--headless": Releases("0.9"),
     "--kv-cache-memory-bytes": Releases("0.10.2"),
+    "--kv-offloading-size": Releases("0.11.1"),
     "--limit-mm-per-prompt": Releases("0.5.5"),
     "--long-prefill-token-threshold": Releases("0.8"),
     "--max-cudagraph-capture-size": Releases("0.11.1"),
@@ -60,6 +63,8 @@ FLAGS: dict[str, Releases] = {
     "--mm-processor-cache-gb": Releases("0.10.1"),
     "--model-impl": Releases("0.7.2"),
     "--renderer-num-workers": Releases("0.19.1"),
+    "--scheduling-policy": Releases("0.9.2"),
+    "--speculative-config": Releases("0.8.2"),
     "--swap-space": Releases(gone_in="0.18"),
     "--tool-call-parser": Releases("0.6"),
     "VLLM_ATTENTION_BACKEND": Releases(gone_in="0.13"),

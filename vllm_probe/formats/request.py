@@ -11,6 +11,8 @@ from vllm_probe.formats.record import Count
 _ID_PREFIX = re.compile(
     r"^(?:\d+_)?(?:(?:cmpl|chatcmpl|embd|classify|pooling|score|rerank|generate-tokens)-)?"
 )
+# What an API server does with a request. Each includes the wait for a thread to do it on.
+API_STAGES = ("reading", "template", "tokenizing", "media")
 
 
 class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
@@ -37,7 +39,7 @@ class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
     # The first step that had it, and the one that gave its first token.
     first_step: int | None = None
     first_token_step: int | None = None
-    # Prompt tokens that were found in a cache.
+    # Prompt tokens that were found in the prefix cache.
     cached_tokens: Count = 0
     preemptions: Count = 0
     # The start and end of each wait that a preemption caused: from its last token, or from the
@@ -49,6 +51,14 @@ class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
     # It says so whether or not the cache still held those tokens.
     shares_with: int | None = None
     shared_tokens: Count = 0
+    # Prompt tokens that a KV connector brought.
+    external_tokens: Count = 0
+    # The key of a scheduler row's `blocked` under which it last waited.
+    blocked_by: str | None = None
+    # True for each of a request's samples or inputs but the first.
+    is_sibling: bool = False
+    # If `sent_us` is long, its parts in the order of API_STAGES.
+    api_us: tuple[Count, ...] = ()
 
 
 def without_prefix(request_id: str) -> str:

@@ -154,6 +154,8 @@ class Steps(msgspec.Struct, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     drafts: int = 0
     accepted_drafts: int = 0
+    external_tokens: int = 0
+    more_first_tokens: int = 0
     own_us: int = 0
     grammar_us: int = 0
     token_gaps: Sketch = field(default_factory=Sketch)

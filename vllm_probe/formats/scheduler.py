@@ -11,7 +11,7 @@ from vllm_probe.formats.base import Saved
 from vllm_probe.formats.record import Count, Sum
 
 # What kept waiting requests out of a step. `other` is a wait for a grammar, a LoRA slot, a remote
-# KV cache or the encoder, or for the running requests to end before a pause.
+# KV cache or the encoder, which a row's `blocked` names, or for the running requests to end.
 QUEUE_LIMITS = ("max_num_seqs", "kv_cache", "token_budget", "other")
 # The `limit` of a time in which the scheduler was told to run nothing.
 PAUSED = "paused"
@@ -52,13 +52,14 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     token_gap_us: Count
     # The same time for each request that got its first token after a preemption.
     resumed_gaps_us: tuple[Count, ...] = ()
-    # The time since its arrival, for each request that got its first token.
+    # The time since its arrival, for each request that got its first token, or from a pooling
+    # model all its results.
     first_tokens_us: tuple[Count, ...] = ()
     # One of QUEUE_LIMITS, if any request was waiting; or PAUSED.
     limit: str | None = None
     # For lack of KV cache. Those that a reset of the cache causes are not counted.
     preemptions: Count = 0
-    # The prompt tokens of the requests that began in this step, and those found in a cache.
+    # The prompt tokens of the requests that began in this step, and those in the prefix cache.
     prompt_tokens: Count = 0
     cached_tokens: Count = 0
     drafts: Count = 0
@@ -73,6 +74,36 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     prefills: Count | None = None
     prefill_context: Sum | None = None
     prefill_attention: Sum | None = None
+    # The requests that began in this step, and their prompts' tokens that a KV connector brought.
+    began: Count = 0
+    external_tokens: Count = 0
+    # Of those requests: how many asked for each option, and their missed prefixes' tokens.
+    counts: dict[str, Count] | None = None
+    # The bits of formats/options.py that some request in the batch has.
+    options: Count = 0
+    # For each position, the requests with a draft there, and those whose draft was accepted.
+    drafted_by_position: tuple[Count, ...] = ()
+    accepted_by_position: tuple[Count, ...] = ()
+    # Those among `waiting` that had a reason of their own to wait, such as `lora`.
+    blocked: dict[str, Count] | None = None
+    # Those among `running` that the encoder had no room for.
+    unencoded: Count = 0
+    # Ended requests whose KV cache is kept until another server fetches it.
+    held: Count = 0
+    # How many LoRA adapters the latest requests asked for.
+    adapters: Count = 0
+    # `running` and `waiting` count each sample or input. These count its request once, and are
+    # there only while some request has several. The first tokens of its others are counted apart.
+    running_requests: Count | None = None
+    waiting_requests: Count | None = None
+    more_first_tokens: Count = 0
+
+    @property
+    def request_counts(self) -> tuple[int, int]:
+        """The requests that are running and waiting, each counted once."""
+        if self.running_requests is None:
+            return self.running, self.waiting
+        return self.running_requests, self.waiting_requests or 0
 
 
 class Engine(Saved):
@@ -97,3 +128,7 @@ class Engine(Saved):
     kv_groups: int | None = None
     # The KV cache's size on one rank.
     kv_bytes: int | None = None
+    # Of the causes that need a hook of their own in vLLM, those that this release has it for.
+    sees: tuple[str, ...] = ()
+    # The model embeds, classifies or scores, and generates no tokens.
+    is_pooling: bool = False

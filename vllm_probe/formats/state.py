@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from vllm_probe.formats.base import Process, Saved
 
 
@@ -59,6 +61,16 @@ class BlindSpot(Saved):
     no_records: bool
 
 
+class StartupNotes(Saved):
+    """What one process saw of start-up. launch.json gets the whole."""
+
+    # Each phase's name, start and end, in seconds on the monotonic clock.
+    spans: list[tuple[str, float, float]] = []  # noqa: RUF012
+    weights_cached: bool | None = None
+    compile_cached: bool | None = None
+    observed: dict[str, Any] = {}  # noqa: RUF012
+
+
 class State(Saved):
     format_version: Literal[1] = 1
     run: str
@@ -73,3 +85,4 @@ class State(Saved):
     # The cgroup's count of out-of-memory kills when the process started.
     oom_kills_at_start: int | None = None
     blind_spots: list[BlindSpot] = []  # noqa: RUF012
+    startup: StartupNotes = Field(default_factory=StartupNotes)

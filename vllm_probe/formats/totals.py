@@ -38,6 +38,8 @@ class Cost(msgspec.Struct, omit_defaults=True, gc=False):
     longest: list[Wait] = []
     # Figures of the engine's state, such as `running`, each multiplied by the cost at that time.
     weighted: dict[str, float] = {}
+    # The Unix time of the first wait, or 0.
+    since_us: int = 0
 
     def add(self, us: float, **state: float) -> None:
         self.us += us
@@ -46,6 +48,7 @@ class Cost(msgspec.Struct, omit_defaults=True, gc=False):
 
     def note(self, wait: Wait, may_freeze: bool = True) -> None:
         self.waits += 1
+        self.since_us = self.since_us or wait.time_unix_us
         self.freezes += may_freeze and wait.us >= FREEZE_US
         if len(self.longest) < _LONGEST_KEPT or wait.us > self.longest[-1].us:
             self.longest = nlargest(_LONGEST_KEPT, [*self.longest, wait], attrgetter("us"))
@@ -58,6 +61,7 @@ class Cost(msgspec.Struct, omit_defaults=True, gc=False):
     def merge(self, other: "Cost") -> None:
         self.us += other.us
         self.waits += other.waits
+        self.since_us = min(self.since_us or other.since_us, other.since_us or self.since_us)
         self.freezes += other.freezes
         self.longest = nlargest(_LONGEST_KEPT, self.longest + other.longest, attrgetter("us"))
         for name, value in other.weighted.items():
@@ -73,6 +77,8 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
     # The times that an API server's event loop was held. They are the reason for time that is in
     # `parts` already, so this is their own length.
     held_loop: Cost = msgspec.field(default_factory=Cost)
+    # Sums that the causes give as evidence, such as `prompt_tokens`. ledger/evidence.py has them.
+    counts: dict[str, float] = {}
     # The causes that the source cannot show.
     unseen: set[str] = set()
 
@@ -87,6 +93,18 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
     def cpu_wait_share(self) -> float | None:
         is_known = self.busy_us and "host_contention" not in self.unseen
         return round(self.cpu_wait_us / self.busy_us, 6) if is_known else None
+
+    def count(self, name: str, amount: float) -> None:
+        if amount:
+            self.counts[name] = self.counts.get(name, 0) + amount
+
+    def ratio(self, name: str, to: str) -> float | None:
+        whole = self.counts.get(to, 0)
+        return min(self.counts.get(name, 0) / whole, _MAX_FIGURE) if whole > 0 else None
+
+    def costliest(self, cause: str) -> tuple[str, Cost]:
+        """The reason that cost most, of a cause that has any."""
+        return next(iter(self.by_reason(cause).items()))
 
     def by_reason(self, cause: str) -> dict[str, Cost]:
         """A cause's parts, the most costly first."""
@@ -107,4 +125,6 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
         self.busy_us += other.busy_us
         self.cpu_wait_us += other.cpu_wait_us
         self.held_loop.merge(other.held_loop)
+        for name, amount in other.counts.items():
+            self.count(name, amount)
         self.unseen |= other.unseen

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from vllm_probe.formats.request import API_STAGES
 from vllm_probe.formats.totals import Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
@@ -30,12 +31,28 @@ def waits_before(
                 (part, Wait(behind.unix_us, share * us), behind) for part, us in decoding_in(behind)
             ]
     uncovered_us = until_us - sent_us - sum(wait.us for _, wait, _ in found)
-    for part, us in ((parts.API_INPUT, sent_us - arrival.began_us), (parts.NO_STEP, uncovered_us)):
-        # A launch's first request loads the chat template, and much else.
-        part = parts.HANDOVER if us < API_DELAY_FROM_US else parts.COLD if is_first else part
-        if us >= 1:
-            found.append((part, Wait(arrival.time_unix_us, us, 1, arrival.prompt_tokens), None))
+    peer_us = max(0, min(uncovered_us, step.peer_wait_us))
+    in_engine = {parts.PEER: peer_us, parts.NO_STEP: uncovered_us - peer_us}
+    for by_part in (_in_api_server(arrival, sent_us - arrival.began_us), in_engine):
+        if (whole_us := sum(by_part.values())) < API_DELAY_FROM_US:
+            by_part = {parts.HANDOVER: whole_us}
+        elif is_first:
+            # A launch's first request loads the chat template, and much else.
+            by_part = {parts.COLD: whole_us}
+        found += [
+            (part, Wait(arrival.time_unix_us, us, 1, arrival.prompt_tokens), None)
+            for part, us in by_part.items()
+            if us >= 1
+        ]
     return found
+
+
+def _in_api_server(arrival: Arrival, left_us: float) -> dict[str, float]:
+    by_part = {}
+    for stage, us in zip(API_STAGES, arrival.api_us, strict=False):
+        by_part[f"api_server/{stage}"] = own_us = min(us, left_us)
+        left_us -= own_us
+    return by_part | {parts.API_INPUT: left_us}
 
 
 def when_sent_us(arrival: Arrival, earlier: Sequence[Step]) -> int:

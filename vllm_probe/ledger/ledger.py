@@ -13,8 +13,9 @@ from operator import attrgetter
 
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.ledger import parts
+from vllm_probe.ledger.added import Features, Figure, move_share
 from vllm_probe.ledger.arrivals import waits_before
-from vllm_probe.ledger.cost import CostModel, RunningCosts
+from vllm_probe.ledger.cost import CostModel, RunningCosts, Work
 from vllm_probe.ledger.slow_rule import is_slow
 from vllm_probe.ledger.step import Arrival, Interruption, Step
 
@@ -28,6 +29,7 @@ _COLD_STEPS = 16
 # A request waits behind no more steps than this before the engine takes it.
 _EARLIER = 8
 _START, _END, _SCHEDULED = map(attrgetter, ("start_us", "end_us", "row.monotonic_us"))
+_NUMBER = attrgetter("row.step")
 
 
 class Ledger:
@@ -57,6 +59,8 @@ class Ledger:
         self._settled: deque[Step] = deque(maxlen=_EARLIER)
         self._arrivals: list[tuple[int, int, Arrival]] = []
         self._interruptions: list[Interruption] = []
+        self._figures: list[Figure] = []
+        self._features = Features()
         self._warm: set[tuple[bool, bool]] = set()
 
     @property
@@ -66,7 +70,13 @@ class Ledger:
     def add_steps(self, rows: Iterable[SchedulerStep]) -> None:
         for row in rows:
             end_us, us = row.monotonic_us + row.elapsed_us, row.interval_us
-            self._steps.append(Step(row, end_us - us, end_us, us, own_us=us))
+            self._steps.append(step := Step(row, end_us - us, end_us, us, own_us=us))
+            if row.prefill_tokens:
+                step.missed = self._features.missed_shares(row)
+
+    def add_figures(self, figures: Iterable[Figure]) -> None:
+        for figure in figures:
+            heappush(self._figures, figure)
 
     def add_arrivals(self, arrivals: Iterable[Arrival]) -> None:
         for arrival in arrivals:
@@ -88,7 +98,9 @@ class Ledger:
                 second_us = max(second_us, following.end_us)
             if second_us + 2 * _SECOND_US > now_us:
                 break
-            self._learn(bisect_left(steps, second_us + 2 * _SECOND_US, last, key=_END))
+            known = bisect_left(steps, second_us + 2 * _SECOND_US, last, key=_END)
+            self._take_figures(first, known)
+            self._learn(known)
             self._interrupt(first, second_us + _SECOND_US)
             self._divide(first, last)
             first = last
@@ -96,18 +108,28 @@ class Ledger:
         del steps[:first]
         return settled
 
+    def _take_figures(self, first: int, until: int) -> None:
+        steps, figures = self._steps, self._figures
+        while figures and figures[0][0] <= steps[until - 1].row.step:
+            number, name, value = heappop(figures)
+            step = steps[bisect_left(steps, number, first, until - 1, key=_NUMBER)]
+            if step.row.step == number:
+                self._features.take_figure(step, name, value)
+
     def _learn(self, until: int) -> None:
         steps, first, model = self._steps, self._learnt, self._model
         self._learnt, every = max(first, until), 1 + (until - first) // _LEARNT_A_SECOND
         for number, step in enumerate(steps[first:until], first):
             row = step.row
-            us = row.interval_us
+            us: float = row.interval_us
             if row.prefill_tokens:
                 before = steps[number - 1].row if number and self._following(number - 1) else row
                 # Most of its time can lie in the step before.
                 if before.interval_us > 1.5 * us and before.prefill_tokens < row.prefill_tokens:
                     us += before.interval_us
             elif row.step % every or not row.decode_tokens or self._next_prefill(number):
+                continue
+            if (us := us - step.added_us) <= 0 or self._waits_for_peer(number):
                 continue
             most_us = model.at_most(work := step.work)
             self._costs.learn(work, us, slow=most_us is not None and us >= _UNUSUAL * most_us)
@@ -124,15 +146,26 @@ class Ledger:
         following = self._following(number)
         return following if following and following.row.prefill_tokens else None
 
+    def _waits_for_peer(self, number: int) -> bool:
+        following = self._following(number)
+        return bool(self._steps[number].peer_tokens or (following and following.peer_tokens))
+
+    def _at_most_us(self, number: int) -> float | None:
+        """Its expected time, with room for a prefill that has begun in it."""
+        most_us, following = (
+            self._model.at_most(self._steps[number].work),
+            self._next_prefill(number),
+        )
+        return most_us and most_us + ((following and self._model.at_most(following.work)) or 0)
+
     def _excess_us(self, number: int) -> float:
         """By how much an unusual step took longer than expected, beyond what is explained."""
-        step = self._steps[number]
-        most_us = self._model.at_most(step.work)
+        step, most_us = self._steps[number], self._at_most_us(number)
         if not (most_us and step.row.requests):
             return 0
-        if following := self._next_prefill(number):
-            most_us += self._model.at_most(following.work) or 0
-        us = step.row.interval_us - step.stalled_us
+        us = step.row.interval_us - step.stalled_us - step.added_us
+        if self._waits_for_peer(number):
+            return max(0, us - most_us)
         # Without the summed contexts, a step can be twice the expected for that reason alone.
         has_sums = self._has_sums and step.row.decode_context is not None
         is_unusual = has_sums and us >= _UNUSUAL * most_us
@@ -182,7 +215,7 @@ class Ledger:
         for number in self._not_plain(numbers):
             at = number - numbers.start
             share = shared_us[at] / max(1, steps[at].row.interval_us)
-            excess_us[at] = share * self._excess_us(number)
+            excess_us[at] = share * self._excess_us(number) * (not self._waits_for_peer(number))
             work_us[at] -= excess_us[at] + share * steps[at].stalled_us
         of_excess = min(1, wait.lost_us / max(1, sum(excess_us)))
         of_work = min(1, max(0, wait.lost_us - sum(excess_us)) / max(1, sum(work_us)))
@@ -203,6 +236,9 @@ class Ledger:
             for number, step in enumerate(self._steps[numbers.start : numbers.stop], numbers.start)
             if (row := step.row).prefill_tokens
             or step.stalls
+            or step.added
+            or step.peer_tokens
+            or row.drafts
             or row.step < cold_until
             or not row.decode_tokens
             or row.interval_us / _UNUSUAL
@@ -223,26 +259,64 @@ class Ledger:
 
     def _divide_step(self, number: int) -> None:
         step = self._steps[number]
-        row, excess_us = step.row, self._excess_us(number)
+        row, is_cold = step.row, self._is_cold(step.row)
         if row.limit == "paused":
-            step.decode_us, step.cpu_wait_us, step.stalls = 0, 0, {parts.PAUSED: row.interval_us}
+            step.decode_us, step.cpu_wait_us, step.added = 0, 0, None
+            step.stalls = {parts.PAUSED: row.interval_us}
             return
-        work_us, is_cold = row.interval_us - step.stalled_us - excess_us, self._is_cold(row)
+        self._place_added(number, is_cold)
+        excess_us = self._excess_us(number)
+        work_us = row.interval_us - step.stalled_us - excess_us
         step.cpu_wait_us = min(step.cpu_wait_us, work_us + excess_us)
         if (left_us := excess_us - step.cpu_wait_us) > 0:
             part = self._part_of_excess(number, left_us, work_us, is_cold)
             step.stalls = step.stalls or {}
             step.stalls[part] = step.stalls.get(part, 0) + left_us
         on_cpu = 1 + min(0, left_us) / work_us if work_us > 0 else 1
+        work_us = max(0, work_us - step.added_us)
         decode_us = self._decoding_us(number, work_us)
         step.decode_us, step.prefill_us = decode_us * on_cpu, (work_us - decode_us) * on_cpu
+        step.added = step.added and {part: us * on_cpu for part, us in step.added.items()}
         step.own_us = self._own_us(number)
+        if row.drafts:
+            step.decode_us -= _add(
+                step, parts.DRAFTS, self._features.lost_to_drafts_us(step, self._model)
+            )
+        missed_us = self._take_missed(number)
         # Every request needs a prefill, so one counts only if it made its step slow.
-        if row.streams and step.held_tokens and is_slow(work_us, decode_us):
+        if row.streams and step.held_tokens and is_slow(work_us - missed_us, decode_us):
             # Without a fit, the decoding stands for the fixed time.
             own_floor = step.held_tokens * decode_us / (work_us - decode_us)
             step.interferes = True
             step.floor_tokens = self._model.flat_below_tokens(step.work) or own_floor
+
+    def _place_added(self, number: int, is_cold: bool) -> None:
+        """Fit what the worker measured into the step. Some of the next step's can lie in it."""
+        step, following = self._steps[number], self._following(number)
+        room_us = step.row.interval_us - step.stalled_us
+        if following and following.added and (most_us := self._at_most_us(number)):
+            step.added = step.added or {}
+            share = (room_us - most_us - step.added_us) / max(1, following.added_us)
+            move_share(following.added, min(max(0, share), 1), step.added)
+        if step.added:
+            # A stop that fell within a feature's work is in its measured time too.
+            if step.stalls or following:
+                room_us -= (step.row.decode_tokens and self._model.decoding_alone(step.work)) or 0
+            share = 0 if is_cold else min(1, max(0, room_us) / max(1, step.added_us))
+            step.added = {part: share * us for part, us in step.added.items() if share * us > 0}
+
+    def _take_missed(self, number: int) -> float:
+        """Give the missed prefixes their part of a step's prefill. Returns that time."""
+        step, following = self._steps[number], self._next_prefill(number)
+        missed = step.missed if step.row.prefill_tokens or not following else following.missed
+        if not missed:
+            return 0
+        # With no decoding beside it, a prefill has the step's fixed time too.
+        fixed_us = (not step.row.decode_tokens and self._model.decoding_alone(Work(1))) or 0
+        tokens_us = max(0, step.prefill_us - fixed_us)
+        missed_us = sum(_add(step, part, share * tokens_us) for part, share in missed.items())
+        step.prefill_us -= missed_us
+        return missed_us
 
     def _own_us(self, number: int) -> float | None:
         row = self._steps[number].row
@@ -254,7 +328,7 @@ class Ledger:
             return row.interval_us if is_alike else None
         before = self._steps[number - 1] if number else self._settled[-1] if self._settled else None
         if row.prefill_tokens and before and row.monotonic_us < before.end_us:
-            return None if before.row.prefill_tokens else row.interval_us + before.prefill_us
+            return None if before.row.prefill_tokens else row.interval_us + before.all_prefill_us
         return row.interval_us
 
     def _is_cold(self, row: SchedulerStep) -> bool:
@@ -271,6 +345,8 @@ class Ledger:
             return max(step.stalls, key=step.stalls.__getitem__)
         if is_cold:
             return parts.COLD
+        if self._waits_for_peer(number):
+            return parts.PEER
         forward_us = self._forward_us(step.row.step)
         if forward_us is None or not is_slow(work_us + excess_us, work_us):
             return parts.SLOW_STEP
@@ -289,3 +365,10 @@ class Ledger:
         if alone_us is None:
             return work_us * row.decode_tokens / (row.decode_tokens + step.held_tokens)
         return min(work_us, alone_us)
+
+
+def _add(step: Step, part: str, us: float) -> float:
+    if us > 0:
+        step.added = step.added or {}
+        step.added[part] = step.added.get(part, 0) + us
+    return us

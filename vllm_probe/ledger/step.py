@@ -1,6 +1,7 @@
 """An engine's step, and the other things that the ledger is told of. All share one steady clock."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +16,8 @@ from vllm_probe.ledger.cost import Work
 
 # A sample with less waiting than this changes no figure that is shown.
 _MIN_WAIT_SHARE = 0.01
+# Thread pools have used up a CPU limit if they took so many times the serving thread's time.
+_POOLS_TIMES = 2
 # Frames that are on the stack while code is being compiled, and not while compiled code runs.
 _COMPILER = re.compile(
     r"triton/(?:backends/\w+/compiler|compiler/code_generator|runtime/build)|flashinfer/jit/"
@@ -25,7 +28,8 @@ _COMPILER = re.compile(
 
 
 class Step(msgspec.Struct, gc=False):
-    """A scheduler's row, and its time divided into decoding, prefill, a wait for a CPU and stalls.
+    """A scheduler's row, and its time divided into decoding, prefill, a wait for a CPU, stalls
+    and what features added.
 
     One engine's steps do not overlap.
     """
@@ -51,6 +55,15 @@ class Step(msgspec.Struct, gc=False):
     own_us: float | None = None
     # What the requests that were first counted in this step had waited for before it.
     arrivals: list[tuple[str, Wait, "Step | None"]] | None = None
+    # By part, the work that features added.
+    added: dict[str, float] | None = None
+    # By part, the shares of its prefill that a prefix cache could have saved.
+    missed: dict[str, float] | None = None
+    # If it had drafts: what its decoding would have taken with none.
+    plain_us: float = 0
+    # As in its record.
+    peer_tokens: float = 0
+    peer_wait_us: float = 0
 
     @property
     def work(self) -> Work:
@@ -68,9 +81,23 @@ class Step(msgspec.Struct, gc=False):
         return sum(self.stalls.values()) if self.stalls else 0
 
     @property
+    def added_us(self) -> float:
+        return sum(self.added.values()) if self.added else 0
+
+    @property
+    def all_prefill_us(self) -> float:
+        """With the parts of it that have a cause of their own."""
+        if not self.added:
+            return self.prefill_us
+        return self.prefill_us + sum(
+            us for part, us in self.added.items() if parts.is_prefill(part)
+        )
+
+    @property
     def lost(self) -> dict[str, float]:
-        """By part, the time in which it did no work."""
-        return (self.stalls or {}) | ({self.cpu_part: self.cpu_wait_us} if self.cpu_wait_us else {})
+        """By part, all but its decoding and its prefill."""
+        waited = {self.cpu_part: self.cpu_wait_us} if self.cpu_wait_us else {}
+        return (self.stalls or {}) | (self.added or {}) | waited
 
     @property
     def main_part(self) -> str:
@@ -89,12 +116,14 @@ class Arrival(NamedTuple):
     sent_us: int | None
     time_unix_us: int
     prompt_tokens: int
+    api_us: Sequence[int] = ()
 
     @classmethod
     def of(cls, row: RequestRow) -> "Arrival":
         began_us = row.monotonic_us
         sent_us = None if row.sent_us is None else began_us + row.sent_us
-        return cls(began_us + row.queued_us, began_us, sent_us, row.time_unix_us, row.prompt_tokens)
+        moments_us = began_us + row.queued_us, began_us, sent_us, row.time_unix_us
+        return cls(*moments_us, row.prompt_tokens, row.api_us)
 
 
 class Interruption(NamedTuple):
@@ -112,8 +141,12 @@ def of_host_sample(sample: HostSample, start_us: int) -> list[Interruption]:
     if sample.role == "worker" and (wait_us := cpu_wait_us(sample)) > (
         _MIN_WAIT_SHARE * sample.period_us
     ):
-        throttled = is_throttled(sample.throttled_us or 0, sample.cpu_wait_us or 0)
-        found[parts.THROTTLED if throttled else parts.BUSY_HOST] = wait_us
+        if not is_throttled(sample.throttled_us or 0, sample.cpu_wait_us or 0):
+            found[parts.BUSY_HOST] = wait_us
+        elif (sample.other_threads_us or 0) > _POOLS_TIMES * (sample.cpu_us or 0):
+            found[parts.THREAD_POOLS] = wait_us
+        else:
+            found[parts.THROTTLED] = wait_us
     end_us = start_us + sample.period_us
     return [Interruption(end_us, start_us, us, part) for part, us in found.items() if us]
 

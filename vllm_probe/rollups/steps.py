@@ -11,7 +11,7 @@ from vllm_probe.rollups.roller import Roller
 
 _SUMMED = (
     "interval_us", "preemptions", "prompt_tokens", "cached_tokens", "drafts", "accepted_drafts",
-    "grammar_us",
+    "grammar_us", "external_tokens", "more_first_tokens",
 )  # fmt: skip
 
 

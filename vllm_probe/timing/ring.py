@@ -24,6 +24,8 @@ class Batch(NamedTuple):
     engine_step: int = -1
     decode_context: int = -1
     prefill_attention: int = 0
+    # The bits of formats/options.py.
+    options: int = 0
 
 
 class Row(NamedTuple):
@@ -43,9 +45,12 @@ class Row(NamedTuple):
     engine_step: int
     decode_context: int
     prefill_attention: int
+    options: int
     # An index into GRAPH_MODES.
     graph: int
     padded_tokens: int
+    # The largest batch among the data-parallel engines that step together.
+    largest_tokens: int
     # The six edges. Each has an event on the device as well.
     execute_start_ns: int
     execute_end_ns: int

@@ -40,7 +40,7 @@ ReadWork = Callable[[], Callable[[], dict[str, int] | None] | None]
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
 _GRAPH_NUMBERS = {mode: number for number, mode in enumerate(GRAPH_MODES)}
 # These cells come just before a row's edges.
-_GRAPH, _PADDED_TOKENS = GRAPH_CELL - FIRST_EDGE_CELL, GRAPH_CELL - FIRST_EDGE_CELL + 1
+_GRAPH, _PADDED_TOKENS, _LARGEST_TOKENS = range(GRAPH_CELL - FIRST_EDGE_CELL, 0)
 _NO_EVENTS = (NO_EVENT,) * EDGES
 _MODEL_TIMER = make_timer(MODEL)
 
@@ -93,6 +93,10 @@ class Steps:
         # The ids of the objects through which the runner calls its model.
         self.model_callers: set[int] = set()
         self.next_step = 0
+        # Whether data-parallel engines step together with this one.
+        self.has_peers = False
+        # Whether the present step computes some of a prompt, or takes in a request.
+        self.has_prompt = False
         # When the latest forward began.
         self.entered_ns = 0
         self.serving_thread: int | None = None
@@ -213,6 +217,9 @@ class Steps:
         finally:
             self._in_model = False
             self._mark(MODEL_EDGE + 1)
+
+    def note_largest_batch(self, tokens: int) -> None:
+        self._cells[self._edges_cell + _LARGEST_TOKENS] = tokens
 
     def finish(self) -> None:
         """Hand the row to the exporter."""

@@ -107,7 +107,7 @@ def test_a_callers_metadata_never_becomes_a_label():
 
 
 # An engine has these rows only for the causes that it has met.
-OF_DELAYS = ("delay_reason_seconds_total", "delay_state_total", "advice_info")
+OF_DELAYS = ("delay_reason_seconds_total", "delay_state_total", "evidence_total", "advice_info")
 SHAPES = ("decode_shape_seconds_total", "decode_shape_forwards_total", "decode_shape_context_total")
 
 
@@ -128,7 +128,7 @@ def full_node(leave_out=()):
 
     everywhere = ("stall", "gc", "errors", "crashes", "dropped", "hangs", "overhead")
     front = rows(name for name in METRICS if name.startswith(everywhere))
-    names = list(METRICS)
+    names = [name for name in METRICS if name != "startup_seconds"]
     scheduling = names[names.index("first_token_seconds") : names.index("busy_seconds_total")]
     host = rows(name for name in names if name.startswith(("busy", "cpu")))
     each_rank = rows(name for name in names if name not in (*scheduling, *SHAPES))
@@ -136,7 +136,7 @@ def full_node(leave_out=()):
         *node(1, *each_rank, *rows(SHAPES)),
         *node(8, *each_rank)[1:],
         reading([*front, *host, *rows(scheduling)], "engine", None),
-        reading(front, "api_server", None),
+        reading([*front, *rows(["startup_seconds"])], "api_server", None),
     ]
 
 
@@ -153,14 +153,15 @@ def test_every_row_full_at_tp8_stays_under_3000_series_and_says_what_it_left_out
     assert regions == rows("region_forwards_total")
     assert len(regions) == 8 * len(values(text, "region_seconds_total", "region"))
     omitted = 8 * 12 - len(rows("events_total")) + 2 * (8 * 54 - len(regions))
-    omitted += 3 * METRICS[SHAPES[0]].max_rows
+    for name in (*SHAPES, "startup_seconds", *OF_DELAYS):
+        omitted += METRICS[name].max_rows - len(rows(name))
     assert values(text, "omitted_series", "model_name") == {MODEL: omitted}
 
 
 def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_up_only_shapes():
     faults = ("errors_total", "dropped_total", "crashes_total", "hangs_total", "gpu_lost")
     first, second, *_, engine, api_server = full_node(
-        (*faults, "not_recording", "forward_seconds", *OF_DELAYS)
+        (*faults, "not_recording", "forward_seconds", "startup_seconds", *OF_DELAYS)
     )
     with_shapes, others = (json.loads(worker.state)["metrics"] for worker in (first, second))
     shapes = [

@@ -21,6 +21,7 @@ from vllm_probe.formats import layout
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import encode_line
 from vllm_probe.formats.totals import Totals
+from vllm_probe.ledger.added import figures_of
 from vllm_probe.ledger.counting import count_deliveries
 from vllm_probe.ledger.step import of_host_sample
 from vllm_probe.rollups.forwards import ForwardRoller, forward_ms
@@ -35,8 +36,8 @@ def replay(served):
     (engine,), folder, counters, saved = served.engines, served.folder, Counters(), []
     kinds = (ForwardRoller, StepRoller, HostRoller, DeliveryRoller)
     rollers = {kind.series: kind(saved.append, 90) for kind in kinds}
-    worker, api_server = (SimpleNamespace(segment=Segment.private()) for _ in range(2))
-    peers = SimpleNamespace(own=worker, members=lambda: [api_server, worker])
+    worker = SimpleNamespace(segment=Segment.private())
+    peers = SimpleNamespace(own=worker)
     rollups = SimpleNamespace(add=lambda series, rows: rollers[series].add(rows))
     outputs = SimpleNamespace(counters=counters, rollups=rollups)
     ledger, metrics = (
@@ -47,8 +48,8 @@ def replay(served):
 
     arrivals, samples = defaultdict(list), defaultdict(list)
     for request in engine.all_requests:
-        row = msgspec.structs.replace(engine.request_row(request), sent_us=None)
-        arrivals[(row.monotonic_us + row.queued_us) // BATCH_US].append((request, row))
+        row = engine.request_row(request)
+        arrivals[(row.monotonic_us + row.queued_us) // BATCH_US].append(row)
     for sample in engine.samples:
         samples[(sample.monotonic_us + sample.period_us) // BATCH_US].append(sample)
     ended = groupby(
@@ -56,9 +57,7 @@ def replay(served):
     )
     steps = {batch: list(pairs) for batch, pairs in ended}
     for batch in range(BOOT_US // BATCH_US, 1 + max(*steps, *samples)):
-        for request, row in arrivals[batch]:
-            api_server.segment.sent_us.put(row.time_unix_us, request.sent_us - request.arrival_us)
-        ledger.add_arrivals([(row.time_unix_us / 1e6, row) for _, row in arrivals[batch]])
+        ledger.add_arrivals(arrivals[batch])
         for sample in samples[batch]:
             worker.segment.post(of_host_sample(sample, sample.monotonic_us))
         rollups.add(layout.HOST, samples[batch])
@@ -69,6 +68,7 @@ def replay(served):
                 msgspec.convert(record, Record),
             )
             worker.segment.forward_us.put(row.step, 1000 * forward_ms(record.regions))
+            worker.segment.post_figures(figures_of(facts, record.regions))
             rollups.add(layout.RECORDS, [(facts, record)])
         ledger.add_steps(rows)
         metrics.count_steps(rows)

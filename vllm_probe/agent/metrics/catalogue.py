@@ -88,6 +88,10 @@ METRICS = {
         ("cause", "reason", "figure"),
         2 * len(CAUSES),
     ),
+    "evidence_total": Metric(
+        "counter", "Sums that causes give as evidence, such as cached_tokens.", ("figure",), 64
+    ),
+    "startup_seconds": Metric("gauge", "The length of a phase of start-up.", ("phase",), 12),
     "freezes_total": Metric(
         "counter", "Times that a cause stopped a stream for a second.", ("cause",), len(CAUSES)
     ),
@@ -99,7 +103,7 @@ METRICS = {
     "queued_seconds_total": Metric(
         "counter", "Time that requests waited in the queue, by what kept them out.", ("limit",), 4
     ),
-    "requests": Metric("gauge", "Requests that are running or waiting.", ("state",), 2),
+    "requests": Metric("gauge", "Requests that are running, waiting or held.", ("state",), 3),
     "kv_cache_usage_ratio": Metric("gauge", "The share of the KV cache in use."),
     "preemptions_total": Metric("counter", "Requests put back in the queue for lack of KV cache."),
     "scheduler_seconds_total": Metric("counter", "The scheduler's own time."),

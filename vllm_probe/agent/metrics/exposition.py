@@ -38,11 +38,15 @@ _UNCHANGED_AFTER_S = 12
 # With more ranks than this, every edge on every rank would not fit under MAX_SERIES.
 _MOST_RANKS_WITH_ALL_EDGES = 2
 _LATENCIES = ("first_token_seconds", "inter_token_seconds")
-# The metrics that give up rows when a scrape is over the cap. The records have the same facts.
+# The metrics that give up rows when a scrape is over the cap. The folder has the same facts.
 _OPTIONAL = (
     SHAPE_METRICS,
+    ("startup_seconds",),
     ("events_total",),
     ("region_seconds_total", "region_forwards_total"),
+    ("evidence_total",),
+    ("delay_state_total",),
+    ("delay_reason_seconds_total",),
 )
 
 _NO_RANKS = ("", "", "")
@@ -253,7 +257,7 @@ def _pooled_fine_edges(counts: dict[Labels, list[float]]) -> dict[Labels, _Histo
 
 
 def _trim(rows: Rows, most_series: int) -> None:
-    """Leave out the newest counters, then the newest regions, on all ranks, to fit the cap."""
+    """Leave out the newest rows of each optional metric in turn, on all ranks, to fit the cap."""
     series = sum(
         sum(len(row.values) for row in by_labels.values())
         if METRICS[name].kind == "histogram"

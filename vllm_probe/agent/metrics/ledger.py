@@ -16,6 +16,8 @@ _ADVISE_EVERY_US = 10_000_000
 
 def count_totals(counters: Counters, totals: Totals, ranks: Ranks) -> None:
     counters.add("request_seconds_total", (), totals.request_us / 1e6, ranks)
+    for name, amount in totals.counts.items():
+        counters.add("evidence_total", (name,), amount, ranks)
     for part, cost in totals.parts.items():
         cause, _, reason = part.partition("/")
         if cause in CAUSES:

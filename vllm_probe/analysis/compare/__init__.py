@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from vllm_probe.analysis.compare.changes import Measured, Sums, measure_changes
+from vllm_probe.analysis.compare.felt import Felt, felt_changes
 from vllm_probe.analysis.compare.intervals import Intervals, measure_intervals
 from vllm_probe.analysis.compare.prediction import Checked, check_prediction
 from vllm_probe.analysis.compare.records import SIDES, find_steps, sum_records
@@ -43,6 +44,7 @@ class Comparison:
     changes: list[Measured]
     differences: list[Difference] | None
     prediction: Checked | None
+    felt: list[Felt]
     base: Side
     new: Side
     notes: list[str]
@@ -147,6 +149,7 @@ def compare(
         measured,
         differences(*facts) if all(facts) else None,
         check_prediction(base, new),
+        felt_changes(before.latency, after.latency),
         before,
         after,
         notes,

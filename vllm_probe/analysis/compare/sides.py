@@ -18,7 +18,9 @@ from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.simulate.advice import tested, worst_moment_us
 from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.summary.latency import Latency, measure_latency
+from vllm_probe.analysis.summary.scheduler import hit_share, measure_steps
 from vllm_probe.analysis.summary.scope import Scope, measure_scope
+from vllm_probe.analysis.summary.startup import StartupTimes, measure_startup
 from vllm_probe.causes import CAUSES
 from vllm_probe.causes.finding import Finding
 
@@ -35,6 +37,8 @@ class Side:
     findings: Sequence[Finding]
     failures: list[Failure]
     not_recorded: list[str]
+    prefix_hit_share: float | None
+    startup: StartupTimes | None
 
     @classmethod
     def of_records(cls, part: Part, recording: Recording) -> "Side":
@@ -46,6 +50,8 @@ class Side:
             findings_of(reader),
             [failure for failure in recording.failures if not failure.restarted],
             _not_recorded(part),
+            hit_share(measure_steps(recording)),
+            measure_startup(part.inputs),
         )
 
     @classmethod
@@ -54,12 +60,14 @@ class Side:
         reader = RollupReader(part.rollups, flags_of(part.inputs))
         return cls(
             sections.measure_scope(totals, part, part.notes),
-            totals.latency(),
+            totals.latency(reader.flags.is_pooling),
             reader.totals.cpu_wait_share,
             findings_of(reader),
             # A run is not judged by the launches that came before it.
             find_failures(replace(part.inputs, directories=[]), part.period),
             _not_recorded(part),
+            hit_share(totals.steps),
+            measure_startup(part.inputs),
         )
 
     def with_tested_advice(self, part: Part, recording: Recording) -> "Side":

@@ -159,7 +159,7 @@ class RollupSums:
         )
         return max(((max(own) - min(own)) / 1e6 for own in offsets_us), default=0)
 
-    def latency(self) -> Latency:
+    def latency(self, is_pooling: bool = False) -> Latency:
         steps, gaps = self.steps, Sketch()
         for part in (steps.token_gaps, self.api_delays.added):
             gaps.merge(part)
@@ -168,6 +168,10 @@ class RollupSums:
             for felt, own in ((gaps, steps.token_gaps), (steps.first_tokens, steps.first_tokens))
         )
         rate, runs = None, {source.run for source in self.by_source(layout.SCHEDULER)}
+        if is_pooling:
+            kept, seconds = self.kept
+            is_whole = len(runs) == 1 and kept is self
+            return Latency.of_pooling(first, steps.prompt_tokens, seconds if is_whole else None)
         # The time between two runs is no part of either.
         if len(runs) == 1 and steps.token_gaps.count:
             kept, seconds = self.kept
@@ -179,4 +183,5 @@ class RollupSums:
     @property
     def output_tokens(self) -> int:
         steps = self.steps
-        return steps.token_gaps.count + steps.first_tokens.count + steps.accepted_drafts
+        firsts = steps.first_tokens.count + steps.more_first_tokens
+        return steps.token_gaps.count + firsts + steps.accepted_drafts

@@ -17,6 +17,7 @@ from vllm_probe.analysis.history.causes import (
     find_causes,
 )
 from vllm_probe.analysis.history.change_points import MIN_HOURS, change_points
+from vllm_probe.analysis.history.hits import fall_in_hits
 from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.differences import Difference, differences, facts_of, that_may_matter
 from vllm_probe.analysis.read.history import (
@@ -30,6 +31,7 @@ from vllm_probe.analysis.read.history import (
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.summary.latency import Waits
 from vllm_probe.analysis.summary.region_names import region_name
+from vllm_probe.analysis.summary.scheduler import hit_share
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.rollup import DAY_S, HOUR_S, Rollup
@@ -76,6 +78,7 @@ class PeriodRow(HourSpeed):
     inter_token: Waits | None
     first_token: Waits | None
     preemptions: int | None
+    prefix_hit_share: float | None
 
 
 class Trend(msgspec.Struct):
@@ -142,7 +145,8 @@ def section(history: History, part: Part) -> Section[TrendData]:
         lines.append(f"The trend covers {launches:,} launches of this model.")
     if not changes and len(hours) >= 2 * MIN_HOURS:
         lines.append("No lasting change shows in it, or in any region.")
-    return Section(TrendData(trend), list(map(_finding, changes)), _table(trend), lines)
+    found = [*map(_finding, changes), fall_in_hits([hour.totals for hour in hours])]
+    return Section(TrendData(trend), list(filter(None, found)), _table(trend), lines)
 
 
 def _hours(history: History, part: Part) -> list[_Hour]:
@@ -294,6 +298,7 @@ def _period(hours: list[_Hour], length_us: int, percent: float | None) -> Period
         latency.inter_token,
         latency.first_token,
         totals.steps.preemptions if has_steps else None,
+        hit_share(totals.steps),
     )
 
 
@@ -308,6 +313,7 @@ def _table(data: Trend) -> Table:
             "token gap p50 ms",
             "p99 ms",
             "first token p99 ms",
+            "cache hits",
             "same batches",
         ),
         [
@@ -316,6 +322,7 @@ def _table(data: Trend) -> Table:
                 whole(row.output_tokens),
                 *(milliseconds(getattr(row.inter_token, q, None)) for q in ("p50_ms", "p99_ms")),
                 milliseconds(row.first_token.p99_ms if row.first_token else None),
+                None if row.prefix_hit_share is None else f"{row.prefix_hit_share:.0%}",
                 signed_percent(row.like_shaped_percent),
             )
             for row in data.periods[-_MAX_ROWS_SHOWN:]

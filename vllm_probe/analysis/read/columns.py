@@ -26,6 +26,8 @@ def _sql_type(name: str, info: inspect.Type) -> str:
         return _sql_type(name, info.item_type) + "[]"
     if isinstance(info, inspect.TupleType):
         return _sql_type(name, info.item_types[0]) + "[]"
+    if isinstance(info, inspect.DictType):
+        return f"MAP(VARCHAR, {_sql_type(name, info.value_type)})"
     if isinstance(info, inspect.IntType) and info.ge is not None and info.ge >= 0:
         # 32 bits of microseconds are only 71 minutes.
         return "UBIGINT" if name.endswith("_us") or info.le == MAX_SUM else "UINTEGER"

@@ -57,10 +57,11 @@ _DELIVERIES = _Series(layout.DELIVERIES, "deliveries", Delivery, "dp_rank", "lat
 _LATE_STEPS = """
 CREATE TABLE late_steps AS
 WITH steps AS (SELECT *, monotonic_us + elapsed_us AS end_us FROM saved_scheduler)
-SELECT s.run, s.dp_rank, step, end_us, d.time_unix_us, least(outputs, streams) AS late_streams,
+SELECT s.run, s.dp_rank, step, end_us, d.time_unix_us, detokenize_us,
+    least(outputs, streams) AS late_streams,
     greatest(0, d.monotonic_us + late_us - end_us) / 1000 AS waited_ms,
     waited_ms - previous_late_us / 1000 AS added_ms,
-    if(outputs >= streams + len(first_tokens_us), waited_ms, 0) AS late_ms
+    if(outputs >= streams + len(first_tokens_us) + more_first_tokens, waited_ms, 0) AS late_ms
 FROM saved_deliveries d ASOF JOIN steps s
     ON d.run = s.run AND d.dp_rank = s.dp_rank AND d.monotonic_us <= end_us
 WHERE end_us - d.monotonic_us <= update_us + 1
@@ -163,6 +164,11 @@ def _select(format: type[msgspec.Struct], types: dict[str, str]) -> str:
             numbers = name if types[field.name] == "BIGINT[]" else f"flatten({name})"
             check = f"list_min({numbers}) >= 0 AND list_max({numbers}) <= {_MAX_DURATION_US}"
             value = f"coalesce({name}, [])"
+        elif types[field.name].startswith("MAP"):
+            each = f"[coalesce(n BETWEEN 0 AND {2**31 - 1}, false) FOR n IN map_values({name})]"
+            check = f"NOT list_contains({each}, false)"
+        elif types[field.name] == "BOOLEAN":
+            value = f"coalesce({name}, false)"
         elif types[field.name] == "DOUBLE":
             check = f"{name} BETWEEN 0 AND 1"
         elif types[field.name] == "BIGINT":

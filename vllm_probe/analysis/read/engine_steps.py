@@ -49,7 +49,7 @@ SELECT run, dp_rank, step, forward_step, true AS from_scheduler,
     requests, prefill_tokens, decode_tokens, context_len, running, waiting, kv_usage, "limit",
     preemptions, streams, if(streams > 0, token_gap_us / 1000, NULL) AS token_gap_ms,
     len(resumed_gaps_us) AS resumed, list_max(resumed_gaps_us) AS resumed_us, decode_context,
-    prefill_attention, steady_us - monotonic_us AS offset_us
+    prefill_attention, steady_us - monotonic_us AS offset_us, prompt_tokens, cached_tokens, began
 FROM all_scheduler LEFT JOIN worked USING (run, dp_rank, step)
 """
 

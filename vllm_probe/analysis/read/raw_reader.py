@@ -21,6 +21,7 @@ from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.formats.totals import Totals
 from vllm_probe.ledger import parts
+from vllm_probe.ledger.added import FIGURES, KEYS, REGIONS
 from vllm_probe.ledger.counting import count_deliveries, count_stalls, count_steps
 from vllm_probe.ledger.ledger import Ledger
 from vllm_probe.ledger.step import Arrival, Step, of_host_sample, of_stall
@@ -34,8 +35,28 @@ SELECT step, end_unix_us - end_us + began_us, began_us, end_us - began_us, end_u
     coalesce(running, requests, 0), coalesce(waiting, 0), coalesce(kv_usage, 0),
     coalesce(requests, 0), coalesce(prefill_tokens, 0), coalesce(decode_tokens, 0),
     coalesce(streams, 0), resumed_us, "limit", coalesce(preemptions, 0),
-    coalesce(decode_context, decode_tokens::BIGINT * context_len), prefill_attention
+    coalesce(decode_context, decode_tokens::BIGINT * context_len), prefill_attention,
+    coalesce(prompt_tokens, 0), coalesce(cached_tokens, 0), coalesce(began, 0)
 FROM engine_steps WHERE {_OF_ENGINE} ORDER BY step
+"""
+# What a row has only while a feature is in use. The others are quicker to read without these.
+_OF_FEATURES = (
+    "counts", "options", "drafts", "accepted_drafts", "drafted_by_position", "accepted_by_position",
+    "blocked", "unencoded", "held", "adapters", "running_requests", "waiting_requests",
+)  # fmt: skip
+_FEATURES = f"""
+SELECT step, {", ".join(_OF_FEATURES)} FROM saved_scheduler
+WHERE {_OF_ENGINE} AND step BETWEEN $first AND $last AND (
+    options + drafts + unencoded + held + adapters > 0 OR running_requests IS NOT NULL
+    OR counts IS NOT NULL OR blocked IS NOT NULL
+)"""
+# A record's `x_us` is the column `x_ms`.
+_KEYS = [key if key == "peer_tokens" else f"1000 * {key.replace('_us', '_ms')}" for key in KEYS]
+_FIGURES = f"""
+SELECT engine_step, unnest({list(FIGURES)}) AS name,
+    unnest([{", ".join(_KEYS + [f"1000 * regions['{name}'].total_ms" for name in REGIONS])}]) AS n
+FROM timed WHERE {_OF_ENGINE} AND tp_rank = 0 AND engine_step IS NOT NULL
+    AND (layered OR coalesce({", ".join(_KEYS)}) IS NOT NULL)
 """
 _ENGINES = """
 SELECT run, dp_rank, bool_or(from_scheduler) AS from_scheduler,
@@ -63,6 +84,7 @@ _CAUSE_NAMES = {
     parts.BUSY_HOST: "host",
     parts.THROTTLED: "host",
     parts.SUSPENDED: "suspended",
+    parts.THREAD_POOLS: "host",
     parts.COMPILE: "compile",
 }
 
@@ -101,7 +123,8 @@ class _Key(NamedTuple):
 
 
 def cause_name(step: Step) -> str:
-    return _CAUSE_NAMES.get(step.main_part) or parts.cause_of(step.main_part)
+    cause = _CAUSE_NAMES.get(step.main_part) or parts.cause_of(step.main_part)
+    return "prefill" if cause == "prefix_cache" else cause
 
 
 class RawReader:
@@ -146,7 +169,7 @@ class RawReader:
 
     def _count(self, steps: list[Step]) -> None:
         count_steps(self.totals, steps)
-        self._prefill_us += sum([step.prefill_us for step in steps])
+        self._prefill_us += sum([step.all_prefill_us for step in steps])
         self._stalled_us += sum([step.stalled_us for step in steps if step.stalls])
 
 
@@ -182,29 +205,35 @@ def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[St
         if (stall.run, stall.process.dp_rank or 0) == key:
             ledger.add_interruptions(of_stall(stall, recording.steady_us(stall)))
     arrivals = f"""
-        SELECT began_us + queued_us, began_us, began_us + sent_us, time_unix_us, prompt_tokens
+        SELECT began_us + queued_us, began_us, began_us + sent_us, time_unix_us, prompt_tokens,
+            api_us
         FROM (SELECT *, monotonic_us + {offset_us:d} AS began_us FROM all_requests)
-        WHERE {_OF_ENGINE}"""
+        WHERE {_OF_ENGINE} AND NOT is_sibling"""
     found = database.connection.execute(arrivals, key._asdict()).fetchall()
     ledger.add_arrivals(map(Arrival._make, found))
+    figures = f"FROM ({_FIGURES}) WHERE n > 0"
+    ledger.add_figures(database.connection.execute(figures, key._asdict()).fetchall())
     # A connection of its own, so that other queries can run between its rows.
     rows = database.another_connection().connection.execute(_STEPS, key._asdict())
     while batch := rows.fetchmany(_ROWS_AT_ONCE):
-        ledger.add_steps(
-            [
-                SchedulerStep(
-                    *key, step, unix_us, began_us, elapsed_us, interval_us, 0, 0, running, waiting,
-                    kv_usage, requests, prefill, decode, streams, 0,
-                    (resumed_us,) if resumed_us else (), (), limit, preemptions,
-                    decode_context=context, prefill_attention=attention,
-                )
-                for (
-                    step, unix_us, began_us, elapsed_us, interval_us, running, waiting, kv_usage,
-                    requests, prefill, decode, streams, resumed_us, limit, preemptions, context,
-                    attention,
-                ) in batch
-            ]
-        )  # fmt: skip
+        steps = {
+            step: SchedulerStep(
+                *key, step, unix_us, began_us, elapsed_us, interval_us, 0, 0, running, waiting,
+                kv_usage, requests, prefill, decode, streams, 0,
+                (resumed_us,) if resumed_us else (), (), limit, preemptions, prompt, cached,
+                decode_context=context, prefill_attention=attention, began=began,
+            )
+            for (
+                step, unix_us, began_us, elapsed_us, interval_us, running, waiting, kv_usage,
+                requests, prefill, decode, streams, resumed_us, limit, preemptions, context,
+                attention, prompt, cached, began,
+            ) in batch
+        }  # fmt: skip
+        numbers = key._asdict() | {"first": batch[0][0], "last": batch[-1][0]}
+        for step, *values in database.connection.execute(_FEATURES, numbers).fetchall():
+            for name, value in zip(_OF_FEATURES, values, strict=True) if step in steps else ():
+                setattr(steps[step], name, value)
+        ledger.add_steps(steps.values())
         yield ledger.settle(batch[-1][2] + batch[-1][3])
     yield ledger.settle()
 

@@ -11,6 +11,7 @@ from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.formats import layout
 from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.ledger.added import figures_of, has_figures
 from vllm_probe.ledger.ledger import Ledger
 from vllm_probe.ledger.step import Arrival, Step, of_host_sample, of_stall
 from vllm_probe.rollups.forwards import forward_ms
@@ -36,12 +37,16 @@ def settle(
             yield from filter(None, (parse(series, line) for line in lines))
 
     @cache
+    def records() -> list[Any]:
+        own = (each for each in since_first(layout.RECORDS) if not each.tp_rank)
+        return [each for each in own if getattr(each.metadata, "dp_rank", None) == first.dp_rank]
+
+    @cache
     def forwards_us() -> dict[int, float]:
         by_step: dict[int, dict[int, float]] = defaultdict(dict)
-        for record in since_first(layout.RECORDS):
+        for record in records():
             facts = record.metadata
-            if getattr(facts, "dp_rank", None) == first.dp_rank and not record.tp_rank:
-                by_step[facts.engine_step][facts.pp_rank] = forward_ms(record.regions) or 0
+            by_step[facts.engine_step][facts.pp_rank] = forward_ms(record.regions) or 0
         return {step: 1000 * sum(stages.values()) for step, stages in by_step.items()}
 
     ledger = Ledger(lambda step: forwards_us().get(step))
@@ -53,7 +58,11 @@ def settle(
             start_us = stall.time_unix_us - first.time_unix_us + first.monotonic_us
             ledger.add_interruptions(of_stall(stall, start_us))
     requests = since_first(layout.REQUESTS)
-    ledger.add_arrivals(Arrival.of(row) for row in requests if row.dp_rank == first.dp_rank)
+    own = (row for row in requests if row.dp_rank == first.dp_rank and not row.is_sibling)
+    ledger.add_arrivals(map(Arrival.of, own))
+    for record in records():
+        if has_figures(record.metadata, record.regions):
+            ledger.add_figures(figures_of(record.metadata, record.regions))
     return ledger.settle()
 
 

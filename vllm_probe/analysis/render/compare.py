@@ -9,7 +9,9 @@ from vllm_probe.analysis.read.differences import Difference
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.render.plan import show_figures
 from vllm_probe.analysis.summary.region_names import region_name
+from vllm_probe.analysis.summary.scheduler import FALL_IN_HITS
 from vllm_probe.analysis.summary.scope import describe
+from vllm_probe.analysis.summary.startup import NAMES, StartupTimes
 from vllm_probe.formats.record import is_per_layer
 from vllm_probe.wording import milliseconds, setting_value
 
@@ -25,6 +27,7 @@ _PARTS = {
 
 def show(result: Comparison) -> None:
     _show_failures_and_losses(result)
+    _show_hits(result.base.prefix_hit_share, result.new.prefix_hit_share)
     _show_latency(result.base, result.new)
     if result.prediction:
         _show_prediction(result.prediction)
@@ -77,6 +80,7 @@ def show(result: Comparison) -> None:
                 or (row.statistic == "mean" and not is_per_layer(row.region))
             ],
         )
+    _show_startups(result.base.startup, result.new.startup)
     _show_differences(result.differences)
     terminal.say()
     for name, side in (("Base", result.base), ("New", result.new)):
@@ -109,6 +113,28 @@ def _show_failures_and_losses(result: Comparison) -> None:
         terminal.paragraph(text, style)
     if lines:
         terminal.say()
+
+
+def _show_hits(before: float | None, after: float | None) -> None:
+    if before is None or after is None:
+        return
+    fell = before - after >= FALL_IN_HITS
+    verb = "fell from" if fell else "went from"
+    text = f"The prefix cache's hits {verb} {before:.0%} of the prompt tokens to {after:.0%}."
+    terminal.paragraph(text, "bold red" if fell else None)
+    terminal.say()
+
+
+def _show_startups(base: StartupTimes | None, new: StartupTimes | None) -> None:
+    """Two periods of one launch have the same."""
+    if base and new and base != new:
+        sides = [each.phases_s | {"whole": each.total_s} for each in (base, new)]
+        rows = [
+            (name, *(f"{side.get(phase, 0):,.1f}" for side in sides))
+            for phase, name in (NAMES | {"whole": "in all"}).items()
+            if max(side.get(phase, 0) for side in sides) >= 0.05
+        ]
+        terminal.table("Start-up", ("phase", "base s", "new s"), rows)
 
 
 def _show_latency(base: Side, new: Side) -> None:

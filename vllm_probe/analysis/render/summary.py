@@ -73,7 +73,8 @@ def _latency(summary: Summary) -> list[_Paragraph]:
         f"longest {duration(each.max_ms)}."
         for name, each in summary.latency.data.named()
     ]
-    return list(map(_Paragraph, [*waits, *summary.latency.lines, *summary.targets.lines]))
+    figures = " ".join([*summary.latency.lines, *summary.scheduler.brief])
+    return list(map(_Paragraph, filter(None, [*waits, figures, *summary.targets.lines])))
 
 
 def _in_full(number: int, finding: Finding) -> list[_Paragraph]:

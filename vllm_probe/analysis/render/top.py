@@ -12,9 +12,10 @@ from vllm_probe.wording import whole
 # A line's text, and its rich style.
 Line = tuple[str, str | None]
 
-_COLUMNS = ("run", "wait", "KV", "tok/s", "p50", "p99", "first", "preempt", "over")
-_WIDTHS = (4, 5, 4, 6, 6, 6, 6, 7, 5)
+_COLUMNS = ("run", "wait", "KV", "hits", "tok/s", "p50", "p99", "first", "preempt", "over")
+_WIDTHS = (4, 5, 4, 4, 6, 6, 6, 6, 7, 5)
 _KEY = "p50 and p99 are between tokens, and first is the p99 to the first token, in ms."
+_POOLING_KEY = "tok/s counts input tokens, and first is the p99 to a request's result, in ms."
 _MAX_OTHERS = 5
 
 
@@ -30,7 +31,8 @@ def screen(engines: list[Engine], width: int) -> list[Line]:
     for engine in engines:
         cells = [cell or "-" for cell in _cells(engine)]
         lines.append((_row(engine.name, cells, name_width), "red" if engine.findings else None))
-    notes = [_KEY, *(f"{engine.name} {engine.note}." for engine in engines if engine.note)]
+    keys = dict.fromkeys(_POOLING_KEY if engine.is_pooling else _KEY for engine in engines)
+    notes = [*keys, *(f"{engine.name} {engine.note}." for engine in engines if engine.note)]
     lines.append(("", None))
     return lines + [
         (part, "dim") for note in notes for part in terminal.wrap(_one_line(note), width)
@@ -87,10 +89,14 @@ def _cells(engine: Engine) -> list[str | None]:
         ("kv_cache_usage_ratio",), ("vllm:kv_cache_usage_perc",), ("vllm:gpu_cache_usage_perc",)
     )
     tokens = first_known(("output_tokens_total",), ("vllm:generation_tokens_total",))
+    prompts, hits = (counts.value("evidence_total", f"{n}_tokens") for n in ("prompt", "cached"))
+    if engine.is_pooling:
+        tokens, prompts = prompts, hits and prompts
     return [
         whole(first_known(("requests", "running"), ("vllm:num_requests_running",))),
         whole(first_known(("requests", "waiting"), ("vllm:num_requests_waiting",))),
         None if kv_usage is None else f"{kv_usage:.0%}",
+        f"{(hits or 0) / prompts:.0%}" if prompts else None,
         whole(tokens / seconds) if tokens is not None and seconds else None,
         _quantile_ms(counts, "inter_token_seconds", 0.5),
         _quantile_ms(counts, "inter_token_seconds", 0.99),

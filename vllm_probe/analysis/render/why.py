@@ -42,7 +42,7 @@ def _show_list(requests: list[Request]) -> None:
                 whole(request.prompt_tokens),
                 whole(request.output_tokens),
                 milliseconds(request.total_ms),
-                SUMS[request.main_cause],
+                request.mostly[0],
             )
             for request in requests[:_MAX_LISTED]
         ],
@@ -50,17 +50,18 @@ def _show_list(requests: list[Request]) -> None:
 
 
 def _show_request(request: Request, subject: str) -> None:
-    parts, total_ms, main = request.parts_ms, request.total_ms, request.main_cause
+    parts, total_ms, (main, main_ms) = request.parts_ms, request.total_ms, request.mostly
     terminal.paragraph(
-        f"{subject} took {duration(total_ms)}, and {duration(parts[main])} of that was spent on "
-        f"{SUMS[main]}.",
+        f"{subject} took {duration(total_ms)}, and {duration(main_ms)} of that was spent on "
+        f"{main}.",
         "bold",
     )
     text = (
-        f"It arrived at {request.arrived} with {counted(request.prompt_tokens, 'token')} of "
-        f"prompt, and got {counted(request.output_tokens, 'token')}"
+        f"It arrived at {request.arrived} with {counted(request.prompt_tokens, 'token')} of prompt"
     )
-    if request.first_token_ms is not None:
+    if request.output_tokens or request.first_token_ms is None:
+        text += f", and got {counted(request.output_tokens, 'token')}"
+    if request.output_tokens and request.first_token_ms is not None:
         text += f", the first after {duration(request.first_token_ms)}"
     ending = _FINISHES.get(request.finish, f" It ended with `{request.finish}`.")
     terminal.paragraph(f"{text}.{ending}")

@@ -24,6 +24,8 @@ from vllm_probe.wording import counted, duration, rate, time_of_day
 
 # The causes that the scheduler's flags can cure, and that too much work makes too.
 SCHEDULING = ("queueing", "preemption", "prefill_interference")
+# Those whose advice a replay can test.
+REPLAYED = (*SCHEDULING, "prefix_cache")
 # Only requests this near the worst moment are read.
 _NEAR_US = 600_000_000
 _MET = "The requests around then met the targets, so this needs no restart."
@@ -43,7 +45,7 @@ def tested(
     around_us: int | None,
 ) -> list[Finding]:
     """`findings` are in order of cost. Without `around_us`, the busiest part is replayed."""
-    if not any(finding.kind in SCHEDULING for finding in findings):
+    if not any(finding.kind in SCHEDULING or _is_modelled(finding) for finding in findings):
         return list(findings)
     if around_us is not None:
         first_us, last_us = around_us - _NEAR_US, around_us + _NEAR_US
@@ -51,7 +53,8 @@ def tested(
     try:
         recorded, rows = load_recorded(inputs, period, FOR_ADVICE, around_us)
         planner = Planner(recorded, slo)
-        if overloaded := overload_finding(planner, rows):
+        is_queued = any(finding.kind in SCHEDULING for finding in findings)
+        if is_queued and (overloaded := overload_finding(planner, rows)):
             return _with_overload(findings, overloaded)
         planner.check()
     except CannotReplayError as error:
@@ -71,7 +74,7 @@ def tested(
 
 
 def _is_modelled(finding: Finding) -> bool:
-    changes = finding.changes
+    changes = finding.changes if finding.kind in REPLAYED else ()
     return bool(changes) and all(NAMES.get(change.flag) in MODELLED_FLAGS for change in changes)
 
 

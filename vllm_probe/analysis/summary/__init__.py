@@ -31,11 +31,13 @@ from vllm_probe.analysis.summary import (
     scheduler,
     scope,
     slow_steps,
+    startup,
     timer_lines,
 )
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.analysis.summary.targets import Targets, without_restart
 from vllm_probe.causes.finding import Finding
+from vllm_probe.wording import listed
 
 # A server that is dead or stuck comes before whatever made it slow.
 FAILURES = ("crash", "stuck", "restarted")
@@ -43,7 +45,7 @@ _FIRST = (*FAILURES, "not_recording", "unlike_runs")
 # The order of problems whose cost is not known, and then of plain facts. Other kinds come last.
 _ORDER = (
     "lost_data", "all_reduce", "late_rank", "gpu", "trend", "bound", "slow_forward", "stalls",
-    "padding", "time", "estimate", "regions", "near_limit", "visibility",
+    "speculation", "padding", "time", "estimate", "regions", "near_limit", "visibility", "startup",
 )  # fmt: skip
 _UNSEEN = {
     "queueing": "the queue",
@@ -99,6 +101,7 @@ class Summary:
     gpus: Section[gpus.GpuHealth]
     all_reduce: Section[all_reduce.Grades]
     slow_steps: Section[slow_steps.SlowSteps]
+    startup: Section[startup.StartupData]
     incidents: Section[incidents.Incidents]
 
     def sections_except(self, *shown: Section[Any]) -> list[Section[Any]]:
@@ -153,7 +156,7 @@ class Summary:
             return "Healthy: the server meets its targets, so it needs no restart."
         costs = self.delays.data.delays.cost_s
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
-            names = " or ".join(filter(None, (", ".join(unseen[:-1]), unseen[-1])))
+            names = listed(unseen, "or")
             return f"Healthy, as far as this input shows. It has no record of {names}."
         return "Healthy: nothing held tokens up for long."
 
@@ -198,5 +201,6 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
             engine_time=engine_time.section(recording),
             all_reduce=all_reduce.section(recording),
             slow_steps=slow_steps.section(recording, models, read.runs > 1),
+            startup=startup.section(recording.inputs),
             incidents=incidents.section(recording),
         )

@@ -32,14 +32,19 @@ def section(reader: Reader) -> Section[DelaysData]:
     if paused_us := totals[parts.PAUSED].us:
         text = f"Requests spent {duration(paused_us / 1000)} in an engine that was told to pause."
         found.append(Finding("paused", text, problem=False))
+    for kind, cause in CAUSES.items():
+        note = cause.note and cause.note(totals, reader.flags)
+        if note and all(each.kind != kind for each in found):
+            found.append(Finding(kind, note, problem=False))
     if not totals.request_us:
         return Section(DelaysData(None), found)
     costs_us = {kind: totals.of(kind).us for kind, cause in CAUSES.items() if not cause.test}
+    unseen = {k for k, cause in CAUSES.items() if cause.needs_hook} - set(reader.flags.sees)
     delays = Delays(
         round(totals.request_us / 1e6, 6),
         round(totals.of("ordinary").us / 1e6, 6),
         {
-            k: round(us / 1e6, 6) if us or k not in totals.unseen else None
+            k: round(us / 1e6, 6) if us or k not in totals.unseen | unseen else None
             for k, us in costs_us.items()
         },
     )

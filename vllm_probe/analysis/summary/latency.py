@@ -11,7 +11,7 @@ from vllm_probe.analysis.read.losses import is_kept_sql
 from vllm_probe.analysis.read.raw_reader import raw_reader
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.wording import LATENCY_NAMES, milliseconds, whole
+from vllm_probe.wording import LATENCY_NAMES, listed, milliseconds, whole
 
 # Each row of `{gaps}` stands for `n` equal values.
 _QUANTILES = """
@@ -44,6 +44,28 @@ class Latency(Struct):
     inter_token: Waits | None = None
     first_token: Waits | None = None
     output_tokens_per_second: float | None = None
+    # A model that embeds, classifies or scores has these in place of those.
+    result: Waits | None = None
+    requests_per_second: float | None = None
+    prompt_tokens_per_second: float | None = None
+
+    @classmethod
+    def of_pooling(
+        cls, result: Waits | None, prompt_tokens: int, seconds: float | None
+    ) -> "Latency":
+        if not (result and seconds):
+            return cls(result=result)
+        rates = (round(count / seconds, 6) for count in (result.count, prompt_tokens))
+        return cls(None, None, None, result, *rates)
+
+    @property
+    def rates(self) -> list[tuple[float, str]]:
+        named = {
+            "output tokens/s": self.output_tokens_per_second,
+            "requests/s": self.requests_per_second,
+            "input tokens/s": self.prompt_tokens_per_second,
+        }
+        return [(rate, name) for name, rate in named.items() if rate]
 
     def named(self) -> list[tuple[str, Waits]]:
         pairs = ((name, getattr(self, key)) for key, name in LATENCY_NAMES.items())
@@ -64,7 +86,7 @@ def section(recording: Recording) -> Section[Latency]:
 
 
 def measure_latency(recording: Recording) -> Latency:
-    raw_reader(recording)
+    is_pooling = raw_reader(recording).flags.is_pooling
     database = recording.database
     is_kept = is_kept_sql("end_unix_us", recording.losses)
     steps = database.read_one(
@@ -93,10 +115,15 @@ def measure_latency(recording: Recording) -> Latency:
         FROM scheduler LEFT {_LATE}""",
     )
     rate, seconds = None, recording.kept_seconds(steps.last_us, steps.seconds)
+    if is_pooling:
+        tokens = database.value("SELECT coalesce(sum(prompt_tokens), 0) FROM scheduler")
+        # What lost rows held is not known, and the time between two runs is no part of either.
+        is_whole = steps.runs == 1 and not recording.losses
+        return Latency.of_pooling(first, tokens, seconds if is_whole else None)
     # The time between two runs is no part of either.
     if steps.all_read and steps.runs == 1 and seconds and steps.tokens and between:
         more = database.value(f"""
-            SELECT sum(len(first_tokens_us) + accepted_drafts) AS n FROM scheduler
+            SELECT sum(len(first_tokens_us) + more_first_tokens + accepted_drafts) FROM scheduler
             WHERE {is_kept_sql("time_unix_us + elapsed_us", recording.losses)}""")
         rate = round((steps.tokens + (more or 0)) / seconds, 6)
     if between:
@@ -119,7 +146,8 @@ def describe(latency: Latency) -> Section[Latency]:
         for name, waits in latency.named()
     ]
     table = Table("Latency as users felt it", ("wait", "p50 ms", "p99 ms", "max ms", "count"), rows)
-    lines = [f"{rate:,.1f} output tokens/s."] if (rate := latency.output_tokens_per_second) else []
+    rates = listed([f"{rate:,.1f} {name}" for rate, name in latency.rates])
+    lines = [f"{rates}."] * bool(rates)
     if latency.inter_token and latency.inter_token.estimated:
         lines.append(
             "Estimated from the workers' steps. This input has no scheduler rows, so it cannot "

@@ -18,6 +18,10 @@ _NAMES = {
     "tp.all_reduce": "the all-reduce between ranks",
     "comm.other": "other transfers between ranks",
     "spec.draft": "drafting tokens",
+    "model.encoder": "encoding images, video or audio",
+    "lora.read": "reading LoRA adapters",
+    "lora.copy": "copying LoRA adapters into their slots",
+    "kv.transfer": "loading and saving remote KV cache",
     "unclassified": "what fits no region",
 }
 

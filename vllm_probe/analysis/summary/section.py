@@ -27,6 +27,8 @@ class Section(Generic[Data]):
     table: Table | None = None
     # Sentences that go under the table.
     lines: Sequence[str] = ()
+    # Those of them that the first screen shows too.
+    brief: Sequence[str] = ()
 
     def as_json(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self.data))

@@ -47,11 +47,16 @@ def section(
         text = f"The targets ({slo}) cannot be judged, as this input has no finished request."
         return Section(Targets(Met(slo.given, 0, None)), lines=[text])
     # A client that gave up before its first token got nothing in time.
-    share = fmean(row.first_token_us is not None and served(row).meets(slo) for row in rows)
+    met: dict[object, bool] = {}
+    for row in rows:
+        # A request meets them if all its samples or inputs do.
+        key = row.run, row.dp_rank, row.id, row.monotonic_us
+        met[key] = met.get(key, True) and row.first_token_us is not None and served(row).meets(slo)
+    share = fmean(met.values())
     first_us = rows[0].time_unix_us
     whole = len(rows) < MAX_REQUESTS and first_us - (began_us or first_us) <= _BEGINS_WITHIN_US
-    data = Targets(Met(slo.given, len(rows), round(share, 6), whole))
-    text = f"{percent_below(share)} of {counted(len(rows), 'request')} met the targets ({slo})."
+    data = Targets(Met(slo.given, len(met), round(share, 6), whole))
+    text = f"{percent_below(share)} of {counted(len(met), 'request')} met the targets ({slo})."
     if not whole:
         text += f" Those are the ones from {iso_time(first_us)} on."
     if share >= MET_SHARE:

@@ -46,6 +46,7 @@ class Engine:
     # What limits the figures, to follow the name.
     note: str | None = None
     is_running: bool = False
+    is_pooling: bool = False
 
     @property
     def is_judged(self) -> bool:
@@ -117,7 +118,7 @@ class Server:
             elif period.counts.value("request_seconds_total") is None:
                 note = "has no scheduler metrics, so causes cannot be seen"
             name = f"{self.name} DP{rank}" if len(shown) > 1 else self.name
-            engines.append(Engine(name, period, found, note, snapshot.running))
+            engines.append(Engine(name, period, found, note, snapshot.running, flags.is_pooling))
         return engines
 
     def _unread(self, reason: str) -> list[Engine]:

@@ -21,6 +21,7 @@ _TOTALS = {
     "delay_seconds_total": "cause",
     "delay_reason_seconds_total": "cause/reason",
     "delay_state_total": "cause/reason/figure",
+    "evidence_total": "figure",
     "freezes_total": "cause",
     "queued_seconds_total": "limit",
     "preemptions_total": "",

@@ -17,6 +17,7 @@ class MetricsReader:
         self.flags = flags
         self.totals = totals = Totals(preemptions=round(counts.value("preemptions_total") or 0))
         totals.busy_us = 1e6 * (counts.value("step_seconds_total") or 0)
+        totals.counts = counts.by_label("evidence_total")
         for part, seconds in counts.by_label("delay_reason_seconds_total").items():
             totals[part].us = 1e6 * seconds
         for name, value in counts.by_label("delay_state_total").items():

@@ -18,7 +18,7 @@ from vllm_probe.analysis.read.raw_reader import cause_name, saved_engines, settl
 from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period
-from vllm_probe.analysis.simulate.advice import SCHEDULING, tested
+from vllm_probe.analysis.simulate.advice import REPLAYED, tested
 from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.why.parts import SUMS, Spent, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
@@ -30,7 +30,7 @@ from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
 from vllm_probe.formats.totals import FREEZE_US, Totals, Wait
 from vllm_probe.ledger import parts
-from vllm_probe.ledger.counting import count_stalls
+from vllm_probe.ledger.counting import count_stalls, output_part
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 from vllm_probe.ledger.step import Step
 from vllm_probe.wording import (
@@ -77,6 +77,14 @@ class Request(Struct):
     causes: list[Behind]
     pauses: list[str]
 
+    @property
+    def mostly(self) -> tuple[str, float]:
+        """What held it up most, and for how long."""
+        kind = self.causes[0].kind
+        if kind and CAUSES[kind].needs_hook:
+            return CAUSES[kind].name, self.causes_ms[kind]
+        return SUMS[self.main_cause], self.parts_ms[self.main_cause]
+
 
 class Moment(Struct):
     time: str | None
@@ -101,10 +109,15 @@ class _LateStep(Struct):
     end_us: int
     time_unix_us: int
     late_ms: float
+    added_ms: float
+    detokenize_us: int
 
 
 def explain_requests(database: Database, found: Found, notes: list[str]) -> Answer:
-    rows = sorted(found.rows, key=lambda row: (-row.end_us, row.monotonic_us))
+    # Of a request's samples or inputs, the last to end stands for it.
+    by_end = sorted(found.rows, key=attrgetter("end_us"))
+    last = {(row.run, row.dp_rank, row.id, row.monotonic_us): row for row in by_end}
+    rows = sorted(last.values(), key=lambda row: (-row.end_us, row.monotonic_us))
     if len(rows) > _MAX_REQUESTS:
         notes.append(f"These are the {_MAX_REQUESTS} longest of {len(rows):,} requests.")
         del rows[_MAX_REQUESTS:]
@@ -153,7 +166,7 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
 
 def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
     """A flag changes every request, so it is tested on all the traffic around this one."""
-    own = [each for each in causes if each.kind in SCHEDULING]
+    own = [each for each in causes if each.kind in REPLAYED]
     found = [Finding(str(c.kind), "", advice=c.advice, changes=c.changes) for c in own]
     found = tested(found, inputs, ALL_TIME, slo_of(inputs, None), around_us)
     # An overload takes the place of them all.
@@ -197,9 +210,13 @@ def _request(
     life = Period(row.time_unix_us, row.time_unix_us + round(1000 * total_ms))
     longest = max(own, key=attrgetter("late_ms"), default=None)
     was_late = longest and 1000 * longest.late_ms >= API_DELAY_FROM_US
-    other[parts.API_OUTPUT if was_late else parts.HANDOVER].add(1000 * last_ms)
+    slowest = max(own, key=attrgetter("added_ms"), default=None)
+    output = (
+        output_part(slowest.detokenize_us, 1000 * slowest.added_ms) if slowest else parts.API_OUTPUT
+    )
+    other[output if was_late else parts.HANDOVER].add(1000 * last_ms)
     if longest and was_late:
-        other[parts.API_OUTPUT].note(Wait(longest.time_unix_us, 1000 * longest.late_ms))
+        other[output].note(Wait(longest.time_unix_us, 1000 * longest.late_ms))
     count_stalls(other, _during(stalls, life))
     parts_ms = {name: round(spent.totals[name].request_us / 1000, 3) for name in SUMS}
     whole = Totals()
@@ -207,9 +224,24 @@ def _request(
         whole.merge(totals)
     delays = [name for name in SUMS if name not in ("prefill", "decode")]
     largest, delay = (max(names, key=parts_ms.__getitem__) for names in (SUMS, delays))
-    main = delay if parts_ms[delay] >= max(_MAIN_MS, _MAIN_SHARE * total_ms) else largest
+    least_ms = max(_MAIN_MS, _MAIN_SHARE * total_ms)
+    main = delay if parts_ms[delay] >= least_ms else largest
+    # A feature's cost lies within several sums, prefill and decoding among them.
+    feature = max(CAUSES, key=lambda kind: whole.of(kind).us)
+    is_feature = CAUSES[feature].needs_hook and whole.of(feature).us >= 1000 * least_ms
+    if is_feature:
+        main = max(SUMS, key=lambda name: spent.totals[name].of(feature).us)
     frozen = [delay] * (1000 * parts_ms[delay] >= FREEZE_US)
-    frozen += ["other"] * bool(other[parts.API_OUTPUT].freezes)
+    frozen += ["other"] * bool(other[output].freezes)
+    causes = [_behind(name, spent, flags) for name in dict.fromkeys([main, largest, *frozen])]
+    if is_feature:
+        whole.counts = spent.evidence.counts
+        found = describe(CAUSES[feature], whole, flags)
+        others = (each for each in causes[1:] if each.kind != feature)
+        causes = [
+            Behind(main, [found.text, *found.evidence], found.advice, feature, found.changes),
+            *others,
+        ]
     return Request(
         row.run,
         row.dp_rank,
@@ -223,7 +255,7 @@ def _request(
         parts_ms,
         {kind: round(us / 1000, 3) for kind in CAUSES if (us := whole.of(kind).us)},
         main,
-        [_behind(name, spent, flags) for name in dict.fromkeys([main, largest, *frozen])],
+        causes,
         _pauses(stalls, life),
     )
 
@@ -239,7 +271,7 @@ def _behind(name: str, spent: Spent, flags: Flags) -> Behind:
     if not (costs[kind].freezes or costs[kind].us > _MAIN_SHARE * totals.request_us):
         return Behind(name, _longest(steps))
     finding = describe(CAUSES[kind], totals, flags)
-    from_steps = name in ("other_prefills", "stalls")
+    from_steps = name in ("other_prefills", "stalls") and not CAUSES[kind].needs_hook
     evidence = _longest(steps) if from_steps else [finding.text, *finding.evidence]
     return Behind(name, evidence, finding.advice, kind, finding.changes)
 

@@ -43,7 +43,7 @@ def _sentences(totals: RollupSums, flags: Flags) -> list[str]:
     found = [
         f"Waits {name}: {duration(waits.p50_ms)} at the median, {duration(waits.p99_ms)} at p99, "
         f"and {duration(waits.max_ms)} at most."
-        for name, waits in totals.latency().named()
+        for name, waits in totals.latency(flags.is_pooling).named()
     ]
     if (steps := totals.steps).steps:
         found.append(

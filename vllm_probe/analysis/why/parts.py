@@ -9,10 +9,12 @@ from operator import attrgetter
 
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.formats.request import RequestRow
+from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.formats.totals import Totals, Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.arrivals import decoding_in, waits_before
 from vllm_probe.ledger.counting import count_arrival, count_wait
+from vllm_probe.ledger.evidence import count_evidence
 from vllm_probe.ledger.step import Arrival, Step
 
 # The seven sums of parts that `why` shows, in order, each with its name for people.
@@ -25,6 +27,8 @@ SUMS = {
     "stalls": "stalls and waits for a CPU",
     "other": "the API server, and other waits",
 }
+_DECODING = (parts.DECODE, parts.SAMPLING, parts.DRAFTS, parts.GRAMMAR_MASKS)
+_ENCODER = ("encoder_budget", "encoder_cache")
 _END = attrgetter("end_us")
 
 
@@ -34,6 +38,8 @@ class Spent:
 
     totals: defaultdict[str, Totals] = field(default_factory=lambda: defaultdict(Totals))
     steps: defaultdict[str, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    # The counts of all those steps.
+    evidence: Totals = field(default_factory=Totals)
 
     def add(self, name: str, part: str, step: Step, us: float) -> None:
         if us > 0:
@@ -82,33 +88,56 @@ def _divide_stage(
     ]
     tokens = sum(share * s.row.prefill_tokens for share, s in zip(shares, steps, strict=True))
     # How much of the prefill in these steps was the request's own.
-    own = min(1, max(0, request.prompt_tokens - request.cached_tokens) / tokens) if tokens else 1
+    computed = request.prompt_tokens - request.cached_tokens - request.external_tokens
+    own = min(1, max(0, computed) / tokens) if tokens else 1
     for share, step in zip(shares, steps, strict=True):
         times_us = step.decode_us, step.prefill_us, step.cpu_wait_us
         decode_us, prefill_us, cpu_wait_us = (share * us for us in times_us)
+        count_evidence(spent.evidence, step)
         if stage == "decode":
             for part, us in decoding_in(step):
                 spent.add(_sum_of(part, stage), part, step, share * us)
             continue
-        if stage == "prefill":
+        added_us = {part: share * us for part, us in (step.added or {}).items()}
+        if blocked := _blocked_part(request, stage, step.row):
+            whole_us = decode_us + prefill_us + cpu_wait_us + sum(added_us.values())
+            spent.add(stage, blocked, step, whole_us)
+        elif stage == "prefill":
             spent.add(stage, parts.PREFILL, step, decode_us + own * prefill_us)
             spent.add("other_prefills", parts.PREFILL, step, (1 - own) * prefill_us)
             spent.add("stalls", step.cpu_part, step, cpu_wait_us)
+            for part, us in added_us.items():
+                mine = own if parts.is_prefill(part) else 1
+                spent.add(stage, parts.PREFILL if part == parts.ENCODING else part, step, mine * us)
+                spent.add("other_prefills", part, step, (1 - mine) * us)
         else:
             # A preempted request runs for a part of this time, to compute its context again.
             limit = "kv_cache" if stage == "preempted" and not step.row.limit else step.row.limit
             spent.add(stage, parts.queued_for(limit), step, decode_us + prefill_us + cpu_wait_us)
+            for part, us in added_us.items():
+                spent.add(stage, part, step, us)
         for part, us in (step.stalls or {}).items():
             spent.add("stalls", part, step, share * us)
 
 
+def _blocked_part(request: RequestRow, stage: str, row: SchedulerStep) -> str | None:
+    """The part for a step that the request was kept out of for a reason other than the limit."""
+    if stage == "prefill":
+        return parts.ENCODER_BUDGET if row.unencoded and request.blocked_by in _ENCODER else None
+    reasons = row.blocked or {}
+    for reason in (request.blocked_by, "kv_held", *_ENCODER, "bulk"):
+        if reason in reasons:
+            return parts.BLOCKED.get(str(reason))
+    return None
+
+
 def _sum_of(part: str, decoding: str) -> str:
     """Which of SUMS a part is in, for a request that neither waits in the queue nor prefills."""
-    if part in (parts.PREFILL, parts.OTHERS_PREFILL):
+    if parts.is_prefill(part) or part == parts.PEER:
         return "other_prefills"
-    if part in (parts.HANDOVER, parts.API_INPUT, parts.NO_STEP):
+    if part in (parts.HANDOVER, parts.NO_STEP) or parts.cause_of(part) == "api_server":
         return "other"
-    return decoding if part == parts.DECODE else "stalls"
+    return decoding if part in _DECODING else "stalls"
 
 
 def _stages(request: RequestRow, from_us: int) -> Iterator[tuple[str, Period]]:

@@ -4,7 +4,7 @@ from vllm_probe.analysis.render.html import markup
 from vllm_probe.analysis.render.html.crash import Crash
 from vllm_probe.analysis.summary import FAILURES, Summary
 from vllm_probe.causes.finding import Finding
-from vllm_probe.wording import duration, whole
+from vllm_probe.wording import duration, rate
 
 _FORWARD = "A forward is one pass of the model over a batch. Each engine step runs one on each GPU."
 
@@ -44,8 +44,7 @@ def tiles(summary: Summary) -> str:
     if not shown and phase and phase.p50_ms is not None and phase.p99_ms is not None:
         shown = [(duration(phase.p50_ms), "p50 of a forward")]
         shown += [(duration(phase.p99_ms), "p99 of a forward")]
-    if rate := latency.output_tokens_per_second:
-        shown.append((str(whole(rate)), "output tokens/s"))
+    shown += [(rate(per_s), name) for per_s, name in latency.rates]
     cells = "".join(
         f'<div class="tile"><b>{value}</b><span>{label}</span></div>' for value, label in shown
     )
