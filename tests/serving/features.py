@@ -1,5 +1,6 @@
 """Traffic that uses vLLM's features well or badly, and what a server needs for it."""
 
+import base64
 import json
 import random
 import time
@@ -94,6 +95,78 @@ def lora_flags(folder):
     peft = {"r": rank, "lora_alpha": rank, "target_modules": ["q_proj"], "peft_type": "LORA"}
     (path / "adapter_config.json").write_text(json.dumps(peft))
     return "--enable-lora", "--lora-modules", *(f"{name}={path}" for name in ADAPTERS)
+
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def queries_beside_bulk(server, bulk_requests=3, **bulk_options):
+    """One client embeds 128 texts at a time, and another single queries. Returns their replies."""
+
+    def embed(texts, **options):
+        began_s, body = time.perf_counter(), {"model": server.model, "input": texts, **options}
+        response = json.loads(server.request("/v1/embeddings", body))
+        return response["id"], 1000 * (time.perf_counter() - began_s)
+
+    def bulk():
+        batches = ([text((n, each), 60) for each in range(128)] for n in range(bulk_requests))
+        return [embed(texts, **bulk_options) for texts in batches]
+
+    with ThreadPoolExecutor(1) as pool:
+        in_bulk, queries = pool.submit(bulk), []
+        while len(queries) < 10 * (not bulk_requests) or not in_bulk.done():
+            time.sleep(0.05)
+            queries.append(embed(text(len(queries), 8)))
+    return queries, in_bulk.result()
+
+
+def write_vision_model(folder):
+    """A LLaVA whose encoder is far larger than its language model. It has random weights."""
+    vision = {"model_type": "clip_vision_model", "hidden_size": 512, "intermediate_size": 2048}
+    vision |= {
+        "num_hidden_layers": 8,
+        "num_attention_heads": 8,
+        "image_size": 224,
+        "patch_size": 14,
+    }
+    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
+    config |= {"text_config": TINY_MODELS["dense"], "vision_config": vision}
+    config |= {"image_token_index": 3, "image_seq_length": 256}
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "image_token": "<repo_name>",
+        "patch_size": 14,
+    }
+    processor |= {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 224}}
+    (path := folder / "vision").mkdir(parents=True, exist_ok=True)
+    for name, values in {"": config, "processor_": processor, "preprocessor_": images}.items():
+        (path / f"{name}config.json").write_text(json.dumps(values))
+    template = "{% for m in messages %}{% for c in m.content %}{{ c.text or '<repo_name>' }}"
+    (path / "chat_template.jinja").write_text(template + "{% endfor %}{% endfor %}")
+    return path
+
+
+def with_images(server, users=1, requests=4, images=1, side=64, tokens=1):
+    """Clients that send noise, in the PPM format. Returns what waits for their replies."""
+
+    def image():
+        data = f"P6 {side} {side} 255\n".encode() + random.randbytes(3 * side * side)
+        url = f"data:image/x-portable-pixmap;base64,{base64.b64encode(data).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def send(_):
+        # After the second that a case waits.
+        time.sleep(1.2)
+        for _ in range(requests):
+            content = [{"type": "text", "text": "Look"}, *(image() for _ in range(images))]
+            body = {"model": server.model, "messages": [{"role": "user", "content": content}]}
+            server.request("/v1/chat/completions", body | {"max_tokens": tokens})
+
+    pool = ThreadPoolExecutor(users)
+    done = pool.map(send, range(users))
+    pool.shutdown(wait=False)
+    return lambda: list(done)
 
 
 CONNECTOR = (

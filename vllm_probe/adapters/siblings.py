@@ -65,7 +65,8 @@ class Families:
             return
         waiting = [family for family in families if not family.has_begun]
         step.running_requests, step.waiting_requests = len(families) - len(waiting), len(waiting)
-        if single := sum(max(each.added, each.awaited) == 1 for each in waiting):
-            in_bulk = engine_requests - sum(each.added == 1 for each in families)
-            if 2 * in_bulk > engine_requests:
-                step.blocked = {**(step.blocked or {}), "bulk": single}
+        singles = [each for each in families if max(each.added, each.awaited) == 1]
+        if 2 * len(singles) < engine_requests:
+            step.beside_bulk = sum(each.has_begun for each in singles)
+            if kept_out := len(singles) - step.beside_bulk:
+                step.blocked = {**(step.blocked or {}), "bulk": kept_out}

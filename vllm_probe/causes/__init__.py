@@ -49,7 +49,8 @@ def describe(
         for us, each in evidence
         if us is None or first_at[us] is each
     ]
-    return Finding(cause.kind, text, True, sentences, advice, None, changes, cause.headline)
+    headline = (flags.is_pooling and cause.pooling_headline) or cause.headline
+    return Finding(cause.kind, text, True, sentences, advice, None, changes, headline)
 
 
 def _in_one_direction(finding: Finding, costlier: list[Finding]) -> Finding:

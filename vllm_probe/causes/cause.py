@@ -56,6 +56,8 @@ class Cause:
     note: Callable[[Totals, Flags], str | None] | None = None
     # It shows only for an engine that lists it in `sees`.
     needs_hook: bool = False
+    # For a model that generates no tokens, where `headline` speaks of them.
+    pooling_headline: str | None = None
 
     def is_finding(self, totals: Totals) -> bool:
         if self.test:

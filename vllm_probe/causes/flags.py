@@ -22,6 +22,7 @@ class Flags(msgspec.Struct, omit_defaults=True):
     gpu_name: str | None = None
     worker_cls: str | None = None
     max_num_seqs: _Size | None = None
+    max_model_len: _Size | None = None
     max_num_active_seqs: _Size | None = None
     max_num_batched_tokens: _Size | None = None
     max_num_scheduled_tokens: _Size | None = None

@@ -50,6 +50,7 @@ def more_cpu(throttled: bool) -> str:
 CAUSE = Cause(
     kind="host_contention",
     headline="Tokens are slow because the server waits for a CPU.",
+    pooling_headline="Requests are slow because the server waits for a CPU.",
     name="waits for a CPU",
     share=0.15,
     explain=explain,

@@ -1,6 +1,7 @@
 """Requests wait for a LoRA slot, or steps wait for an adapter to be loaded."""
 
 import math
+from dataclasses import replace
 
 from vllm_probe.causes.cause import Advice, Cause, Explanation
 from vllm_probe.causes.finding import Change
@@ -17,12 +18,12 @@ _TEXTS = {
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, _ = totals.costliest(CAUSE.kind)
-    adapters = math.ceil(totals.of(CAUSE.kind).mean("adapters") or 0)
+    adapters = math.ceil(round(totals.of(CAUSE.kind).mean("adapters") or 0, 1))
     slots, on_host = flags.lora_max_loras or 1, flags.lora_max_cpu_loras
     evidence = (
         f"The requests asked for {counted(adapters, 'adapter')}, with {counted(slots, 'slot')}."
     )
-    to_keep = Change("--max-cpu-loras", on_host, adapters, "host memory for each adapter")
+    to_keep = Change("--max-cpu-loras", on_host, adapters, "more of the host's memory")
     if adapters <= (on_host or slots if reason == "read" else slots):
         advice = Advice(
             "They all fit, so each is loaded only once. Send a request for each adapter before "
@@ -34,7 +35,7 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
         price = "memory for each slot, which the KV cache loses"
         changes = [Change("--max-loras", flags.lora_max_loras, adapters, price)]
         # vLLM refuses fewer places on the host than slots. Unless given, the two are equal.
-        changes += [to_keep] * (slots < (on_host or 0) < adapters)
+        changes += [replace(to_keep, price=price)] * (slots < (on_host or 0) < adapters)
         advice = Advice.to_try("so that each adapter has a slot", *changes)
     return Explanation(
         _TEXTS.get(reason, _TEXTS["slots"]), advice, [(None, evidence)] * (adapters > 0)

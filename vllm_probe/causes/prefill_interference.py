@@ -14,6 +14,9 @@ _PRICE = "a long prompt's first token comes later, and more steps carry a prefil
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
+    if flags.is_pooling:
+        text = "Requests waited for steps that were full of bulk requests' inputs."
+        return Explanation(text, _smaller_batches(totals.of(CAUSE.kind), flags))
     cost, text = totals.of(CAUSE.kind), "Decoding requests waited for other requests' prefills."
     for wait in cost.longest[:1]:
         text = (
@@ -32,6 +35,19 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
         for wait in cost.longest
     ]
     return Explanation(text, smaller_chunks(cost, flags), evidence)
+
+
+def _smaller_batches(cost: Cost, flags: Flags) -> Advice:
+    """A pooling model's step must have room for its longest input."""
+    tokens = cost.mean("tokens") or 0
+    floor = max(smallest_chunk(flags), flags.max_model_len or tokens, flags.max_num_seqs or 0)
+    budget = math.ceil(max(floor, 2 ** int(math.log2(max(tokens / 4, 1)))))
+    if 1.5 * budget > tokens:
+        return Advice(
+            "No flag makes these steps much shorter. Give bulk work a replica of its own."
+        )
+    change = flags.change("max_num_batched_tokens", budget, "bulk requests take somewhat longer")
+    return Advice.to_try("to make those steps shorter", change)
 
 
 def smaller_chunks(cost: Cost, flags: Flags) -> Advice:
@@ -80,6 +96,7 @@ def flag_for(chunk: int, flags: Flags) -> str:
 CAUSE = Cause(
     kind="prefill_interference",
     headline="New prompts hold up other requests' tokens.",
+    pooling_headline="Bulk requests hold up the others.",
     name="other requests' prefills",
     share=0.05,
     explain=explain,

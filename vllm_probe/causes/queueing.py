@@ -30,12 +30,10 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
 
 
 def _bulk_last(flags: Flags) -> Advice:
-    send = 'Have the bulk client send `"priority": 1`, or give it a replica of its own.'
+    send = 'have the bulk client send `"priority": 1`, which lets the others go first'
     if flags.policy == "priority":
-        return Advice(send)
-    change = flags.change("policy", "priority", "the bulk client waits longer")
-    text, changes = Advice.to_try("so that the others can go first", change)
-    return Advice(f"{send} For the first: {text[0].lower()}{text[1:]}", changes)
+        return Advice(f"With no restart, {send}. Or give it a replica of its own.")
+    return Advice.to_try(f"and {send}", flags.change("policy", "priority", "bulk requests wait"))
 
 
 def _more_seqs(cost: Cost, flags: Flags) -> Advice:

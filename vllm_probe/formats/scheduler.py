@@ -97,6 +97,8 @@ class SchedulerStep(msgspec.Struct, omit_defaults=True, gc=False):
     running_requests: Count | None = None
     waiting_requests: Count | None = None
     more_first_tokens: Count = 0
+    # Where most of a pooling model's batch is of requests with many inputs: those with only one.
+    beside_bulk: Count | None = None
 
     @property
     def request_counts(self) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The time that features add to a step, and the prefill that a prefix cache could have saved."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from vllm_probe.formats import names
@@ -25,8 +26,8 @@ _MEASURED = {
     names.LORA_COPY: parts.LORA_COPY,
     names.KV_TRANSFER: parts.KV_IN_STEP,
 }
-# Drafting is judged over about so many steps, as one step gains what the next loses.
-_DRAFTING_STEPS = 64
+# Drafting is judged over about so long, as one step gains what the next loses.
+_DRAFTING_US = 2_000_000
 _BATCH_SIZES = ((4, "1-4"), (16, "5-16"), (64, "17-64"))
 _LARGEST_BATCHES = "65+"
 BATCH_SIZES = (*(name for _, name in _BATCH_SIZES), _LARGEST_BATCHES)
@@ -61,8 +62,9 @@ class Features:
 
     def __init__(self) -> None:
         self._drafter = RunningCosts()
-        # By batch size: what recent steps' tokens would have taken without drafts, and did take.
-        self._drafting: dict[str, tuple[float, float]] = {}
+        # By batch size: what recent steps' tokens would have taken without drafts, what they did
+        # take, and when the last one ended.
+        self._drafting: dict[str, tuple[float, float, int]] = {}
         # By part, the tokens of missed prefixes that have not been computed yet.
         self._missed: dict[str, float] = {}
 
@@ -110,9 +112,10 @@ class Features:
         # The cost model's steps may have waited for a CPU, and this one's wait has been taken out.
         on_cpu = step.decode_us / max(1, step.decode_us + step.cpu_wait_us)
         step.plain_us = max(1, on_cpu * (alone_us - drafter_us))
-        size, kept = batch_size_of(row.streams), 1 - 1 / _DRAFTING_STEPS
-        worth_us, spent_us = self._drafting.get(size, (0, 0))
+        size = batch_size_of(row.streams)
+        worth_us, spent_us, end_us = self._drafting.get(size, (0, 0, step.end_us))
+        kept = math.exp(min(0, end_us - step.end_us) / _DRAFTING_US)
         worth_us = kept * worth_us + step.plain_us * (1 + row.accepted_drafts / row.streams)
         spent_us = kept * spent_us + step.decode_us
-        self._drafting[size] = worth_us, spent_us
+        self._drafting[size] = worth_us, spent_us, step.end_us
         return step.decode_us * max(0, 1 - worth_us / max(1, spent_us))

@@ -42,7 +42,7 @@ def _count_step(totals: Totals, step: Step) -> None:
     row = step.row
     present, waiting = row.request_counts
     running = present - min(row.unencoded, present)
-    decoding = min(row.streams, running)
+    decoding = min(row.beside_bulk or row.streams, running)
     held = decoding * step.interferes
     totals[parts.DECODE if row.requests else parts.NO_STEP].us += running * step.decode_us
     totals[parts.PREFILL].us += (running - held) * step.prefill_us
@@ -89,9 +89,8 @@ def count_wait(totals: Totals, part: str, step: Step, us: float, requests: int) 
     cost.add(requests * us, **_state(part, step))
     if cause not in ("ordinary", "queueing", "preemption") and part not in _QUEUES:
         # Work that takes long freezes nothing if no request decodes beside it.
-        may_freeze = (
-            step.row.streams > 0 if part in (step.added or ()) else part not in parts.CPU_WAITS
-        )
+        is_work = part == parts.OTHERS_PREFILL or part in (step.added or ())
+        may_freeze = step.row.streams > 0 if is_work else part not in parts.CPU_WAITS
         cost.note(Wait(step.unix_us, us, requests, step.held_tokens, step.decode_us), may_freeze)
 
 

@@ -289,6 +289,7 @@ class Ledger:
             own_floor = step.held_tokens * decode_us / (work_us - decode_us)
             step.interferes = True
             step.floor_tokens = self._model.flat_below_tokens(step.work) or own_floor
+        step.interferes |= row.beside_bulk is not None
 
     def _place_added(self, number: int, is_cold: bool) -> None:
         """Fit what the worker measured into the step. Some of the next step's can lie in it."""

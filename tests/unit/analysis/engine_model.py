@@ -7,7 +7,7 @@ With the defaults it is a healthy GPU: 8 ms a step, and 0.05 ms for each token i
 """
 
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ import msgspec
 from tests.unit.analysis.workload import RUN, START_US, write_jsonl
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.host import HostSample
+from vllm_probe.formats.options import PENALTIES, TOP_P, names_of
 from vllm_probe.formats.request import RequestRow, hash_id, without_prefix
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
 
@@ -33,6 +34,18 @@ BUSY_HOST = {"cpu_wait_share": 0.5}
 STOPPED_WORKER = {"pause": ("suspended", 2.0, 24.0)}
 HUGE_PROMPTS = {"tokenising": (10, 1.5)}
 GAP = {"pause": ("gap", 2.0, 3.0)}
+# By their causes.
+FEATURES = {
+    "prefix_cache": {"prompt_tokens": (2000, 2200), "output_tokens": (4, 8), "per_second": 4}
+    | {"missed": ("shifted_tokens", 0.95)},
+    "sampling": {"options": (TOP_P | PENALTIES, 2, 8)},
+    "speculation": {"drafts": 8, "acceptance": 0.03, "token_ms": 0.3, "per_second": 4},
+    "lora": {"max_num_seqs": 2, "blocked_by": "lora"},
+    "grammar": {"max_num_seqs": 2, "blocked_by": "grammar"},
+    "kv_transfer": {"with_prefill": ("kv.transfer", 40)},
+    "encoder": {"with_prefill": ("model.encoder", 40)},
+    "data_parallel": {"peer": (12, 2000)},
+}
 
 
 @dataclass
@@ -52,6 +65,7 @@ class Request:
     scheduled_us: int | None = None
     first_step: int | None = None
     first_token_step: int | None = None
+    options: int = 0
     preemptions: int = 0
     preempted_since_us: int | None = None
     preempted_us: list[tuple[int, int]] = field(default_factory=list)
@@ -152,6 +166,18 @@ class Simulation:
     # (moment, seconds, factor) for which forwards are slower, for no reason that shows.
     slowdown: tuple[float, float, float] = (0, 0, 1)
     drafts: int = 0
+    # The chance of each draft after the accepted ones. Without it, any number is as likely.
+    acceptance: float | None = None
+    # (a key of a row's `counts`, the share of each prompt that it has).
+    missed: tuple[str, float] | None = None
+    # (bits, every, ms): every so-manyth request has options, which add so much to its steps.
+    options: tuple[int, int, float] | None = None
+    # What the queue is said to wait for, in place of its limit.
+    blocked_by: str | None = None
+    # (region, ms) that each step with a prefill has as well.
+    with_prefill: tuple[str, float] | None = None
+    # (every, tokens): in every so-manyth step, a data-parallel peer has so large a batch.
+    peer: tuple[int, int] | None = None
     # Async scheduling with the worker in the engine's process: this share of each forward holds the
     # host, before the previous step's tokens are handed on.
     overlap: float = 0
@@ -179,6 +205,8 @@ class Simulation:
             sent_s = max(sent_s, arrival_s) + seconds * (number % every == every // 2)
             times_us = round(1e6 * arrival_s), round(1e6 * sent_s)
             self.all_requests.append(Request(name, times_us[0], prompt, output, times_us[1]))
+            if self.options and number % self.options[1] == 0:
+                self.all_requests[-1].options = self.options[0]
 
     def serve(self):
         arriving = deque(self.all_requests)
@@ -258,6 +286,9 @@ class Simulation:
         ms = (self.step_ms + self.token_ms * (prefill + decode)) * self.rng.lognormvariate(
             0, self.noise
         )
+        facts, regions = self._use_features(row, batch, new)
+        ms += sum(regions.values()) + facts.get("sampling_us", 0) / 1000
+        ms += self.token_ms * facts.get("peer_tokens", 0)
         if 0 <= began_us / 1e6 - self.slowdown[0] < self.slowdown[1]:
             ms *= self.slowdown[2]
         forward_us, before_us = round(1000 * (ms + self.cold_ms * (len(self.rows) == 1))), 100
@@ -271,6 +302,9 @@ class Simulation:
             forward_us += pause_us * (kind != "gap")
             self.suspended_us += pause_us * (kind == "suspended")
         self._record(row, batch, began_us + before_us, forward_us)
+        for record in self.records[-self.ranks :]:
+            record["metadata"] |= facts
+            record["regions"] |= {n: {"count": 1, "total_ms": ms} for n, ms in regions.items()}
         self._hand_on(began_us + before_us + round(self.overlap * forward_us))
         self.now_us = began_us + before_us + forward_us
         self.unsent = row, self._advance(row, batch)
@@ -279,14 +313,37 @@ class Simulation:
         if self.now_us - self.sample_start_us >= 1e6:
             self._sample()
 
+    def _use_features(self, row, batch, new):
+        """Returns what they add to the step's metadata, and their regions' times."""
+        counts, facts = Counter(name for each in new for name in names_of(each.options)), {}
+        if self.missed:
+            counts[self.missed[0]] = round(self.missed[1] * row.prompt_tokens)
+        row.began, row.counts = len(new), dict(+counts) or None
+        row.options = max(request.options for request, _ in batch)
+        if row.options:
+            facts["sampling_us"] = round(1000 * self.options[2])
+        if self.blocked_by and row.waiting:
+            row.limit, row.blocked = "other", {self.blocked_by: row.waiting}
+            row.adapters = 6 * (self.blocked_by == "lora")
+        if self.peer and row.step % self.peer[0] == self.peer[0] - 1:
+            facts["peer_tokens"] = self.peer[1]
+        return facts, dict([self.with_prefill] if self.with_prefill and row.prefill_tokens else [])
+
+    def _accepted(self, drafts):
+        if self.acceptance is None:
+            return self.rng.randint(0, drafts)
+        return next((n for n in range(drafts) if self.rng.random() >= self.acceptance), drafts)
+
     def _advance(self, row, batch):
         """The requests that got a token, each with whether a preemption came before it."""
-        got = []
+        got, drafted, taken = [], Counter(), Counter()
         for request, tokens in batch:
-            accepted = self.rng.randint(0, tokens - 1) if request.decoding else 0
+            accepted = self._accepted(tokens - 1) if request.decoding else 0
             accepted = min(accepted, request.output_tokens - request.produced - 1)
             row.drafts += (tokens - 1) * request.decoding
             row.accepted_drafts += accepted
+            drafted.update(range((tokens - 1) * request.decoding))
+            taken.update(range(accepted))
             request.computed += 1 + accepted if request.decoding else tokens
             if request.computed >= request.prompt_tokens + request.produced:
                 request.produced += 1 + accepted
@@ -295,6 +352,10 @@ class Simulation:
                 request.preempted_since_us = None
                 if request.produced == request.output_tokens:
                     self.running.remove(request)
+        row.drafted_by_position, row.accepted_by_position = (
+            tuple(drafted.values()),
+            tuple(taken.values()),
+        )
         return got
 
     def _hand_on(self, at_us):
@@ -410,7 +471,7 @@ class Simulation:
             scheduled_us=request.scheduled_us - start_us, sent_us=request.sent_us - start_us,
             first_token_us=request.chunks_us[0] - start_us,
             first_step=request.first_step, first_token_step=request.first_token_step,
-            preemptions=request.preemptions,
+            preemptions=request.preemptions, blocked_by=self.blocked_by,
             preempted_us=tuple((a - start_us, b - start_us) for a, b in request.preempted_us),
         )  # fmt: skip
 
@@ -420,6 +481,7 @@ class Simulation:
             id_key=ID_KEY.hex(), max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens, kv_tokens=self.kv_tokens,
             kv_blocks=self.kv_tokens // BLOCK_TOKENS, kv_block_tokens=BLOCK_TOKENS,
+            sees=tuple(FEATURES),
         )  # fmt: skip
 
     def save(self, folder, old):

@@ -27,6 +27,8 @@ from vllm_probe.cli.top import read_folder
 from vllm_probe.formats import layout
 
 WORKLOADS = 100
+# So many more have a feature that is used badly, every other one beside another cause.
+WITH_FEATURES = 2 * len(planted.FEATURES)
 
 
 def workload(seed):
@@ -45,7 +47,10 @@ def workload(seed):
         {"prompt_tokens": (1000, 1400), "max_num_batched_tokens": rng.choice((512, 4096))},
         {"slowdown": (4.0, rng.choice((1.0, 5.0)), 2.6), "per_second": 8},
     ]
-    for plant in rng.sample(plants, rng.choice((1, 1, 2))):
+    chosen = rng.sample(plants, rng.choice((1, 1, 2)))
+    if seed >= WORKLOADS:
+        chosen = [*chosen[: seed % 2], list(planted.FEATURES.values())[(seed - WORKLOADS) // 2]]
+    for plant in chosen:
         knobs |= plant
     longest = max(knobs.get("long_tokens", 0), knobs.get("prompt_tokens", (0, 0))[1])
     return knobs | {"kv_tokens": knobs.get("kv_tokens", 200_000) + longest}
@@ -79,7 +84,7 @@ def answers(served, database, number):
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     found = []
-    for seed in range(WORKLOADS):
+    for seed in range(WORKLOADS + WITH_FEATURES):
         with open_database() as database:
             served = simulate(folder := tmp_path_factory.mktemp("swept"), **workload(seed))
             found.append(answers(served, database, seed))
@@ -117,6 +122,7 @@ PLANTED = {
     "slow_forward": {"pause": ("forward", 2.0, 3.0)},
     "api_server": planted.HUGE_PROMPTS,
     "unexplained": {"requests": 150, "slowdown": (6.0, 5.0, 2.6)},
+    **planted.FEATURES,
 }
 
 

@@ -8,9 +8,11 @@ import pytest
 from scripts import write_causes
 from vllm_probe.causes import CAUSES, describe, diagnose
 from vllm_probe.causes.flags import Flags
+from vllm_probe.formats.host import HostSample
 from vllm_probe.formats.releases import FLAGS, names_in, release_has
 from vllm_probe.formats.totals import Totals, Wait
 from vllm_probe.ledger import parts
+from vllm_probe.ledger.step import of_host_sample
 
 CPU = {"worker_cls": "vllm.v1.worker.cpu_worker.CPUWorker"}
 H100 = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "vllm_version": "0.35.0"}
@@ -160,11 +162,12 @@ def test_a_held_loop_is_one_finding_with_the_waits_that_it_caused():
 @pytest.mark.parametrize("version", ["0.6.3", "0.10.2", "0.11.2", "0.19.1", "0.32.0", "0.35.0"])
 def test_every_flag_that_is_named_is_one_that_the_release_has(version):
     """scripts/check_vllm.py holds the table of flags against each release's own source."""
-    named = [
-        part
-        for part in vars(parts).values()
-        if isinstance(part, str) and re.fullmatch(r"\w+/\w+", part)
-    ]
+    values = [*vars(parts).values(), *parts.BLOCKED.values(), *parts.MISSED_PREFIXES.values()]
+    named = [part for part in values if isinstance(part, str) and re.fullmatch(r"\w+/\w+", part)]
+    # That release's engine is not seen, so it has none of the causes that need a hook there.
+    if version == "0.6.3":
+        named = [p for p in named if not getattr(CAUSES.get(parts.cause_of(p)), "needs_hook", 0)]
+        named.remove(parts.BLOCKED["bulk"])
     settings = [
         *(H100, CPU, {"num_gpu_blocks_override": 9}, {"gpu_memory_utilization": 0.5}),
         *({"lora.max_loras": 1}, {"is_multimodal_model": True}, {"enable_chunked_prefill": False}),
@@ -174,7 +177,7 @@ def test_every_flag_that_is_named_is_one_that_the_release_has(version):
     seen = set()
     for part, flags in itertools.product([*named, SEQS, BUDGET, parts.queued_for(None)], settings):
         if cause := CAUSES.get(parts.cause_of(part)):
-            totals = totals_of(**{part: FULL | {"tokens": 2000}})
+            totals = totals_of(**{part: FULL | {"tokens": 2000, "adapters": 6}})
             finding = describe(cause, totals, Flags.of(flags, {"vllm_version": version}))
             seen |= {*names_in(finding.advice), *(change.flag for change in finding.changes)}
     assert {"--max-num-seqs", "--kv-cache-dtype"} < seen <= set(FLAGS)
@@ -184,3 +187,63 @@ def test_every_flag_that_is_named_is_one_that_the_release_has(version):
 def test_the_alerts_and_the_manual_are_those_of_the_causes():
     stale = [path.name for path, text in write_causes.written() if path.read_text() != text]
     assert not stale, "Run scripts/write_causes.py."
+
+
+@pytest.mark.parametrize(
+    ("part", "flags", "expected"),
+    [
+        ("lora/slots", {"max_loras": 1, "max_cpu_loras": 1}, {"--max-loras": 6}),
+        (
+            "lora/slots",
+            {"max_loras": 1, "max_cpu_loras": 4},
+            {"--max-loras": 6, "--max-cpu-loras": 6},
+        ),
+        ("lora/copy", {"max_loras": 2, "max_cpu_loras": 8}, {"--max-loras": 6}),
+        ("lora/read", {"max_loras": 2, "max_cpu_loras": 2}, {"--max-cpu-loras": 6}),
+        ("lora/read", {"max_loras": 2, "max_cpu_loras": 8}, {}),
+    ],
+)
+def test_adapters_get_as_many_places_as_are_asked_for(part, flags, expected):
+    assert advised(part, {"adapters": 6}, {f"lora.{k}": v for k, v in flags.items()}) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "defaults", "expected"),
+    [(100, ["top_p"], ["--generation-config"]), (30, ["top_p"], []), (100, ["top_k"], [])],
+)
+def test_the_models_generation_config_is_blamed_only_if_it_can_be_the_reason(
+    asked, defaults, expected
+):
+    totals = totals_of(**{parts.SAMPLING: {"top_p": 1}})
+    totals.counts = {"requests": 100, "top_p": asked}
+    (finding,) = diagnose(totals, Flags.of({"sampling_defaults": defaults}))
+    assert [change.flag for change in finding.changes] == expected
+
+
+@pytest.mark.parametrize(
+    ("twice", "four_times", "expected"),
+    [
+        (60, 70, ("--num-gpu-blocks-override", 200)),
+        (10, 70, ("--num-gpu-blocks-override", 400)),
+        (5, 10, None),
+    ],
+)
+def test_a_larger_cache_is_advised_only_if_it_would_hit(twice, four_times, expected):
+    totals = totals_of(**{"prefix_cache/evicted": {}})
+    totals.counts = {"prompt_tokens": 100, "evicted_tokens": 80}
+    totals.counts |= {"twice_cache_tokens": twice, "four_times_cache_tokens": four_times}
+    (finding,) = diagnose(totals, Flags.of(CPU, {"num_gpu_blocks_override": 100}))
+    assert next(((each.flag, each.value) for each in finding.changes), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("other_threads_us", "threads", "expected"),
+    [(900_000, 64, {"OMP_NUM_THREADS": 2}), (50_000, 64, {}), (900_000, 4, {})],
+)
+def test_thread_pools_are_blamed_only_if_they_used_up_the_limit(
+    other_threads_us, threads, expected
+):
+    sample = HostSample("", "", 0, "worker", 0, 0, 0, 10**6, cpu_us=200_000, cpu_wait_us=700_000)
+    sample.throttled_us, sample.other_threads_us = 5_000_000, other_threads_us
+    (wait,) = of_host_sample(sample, 0)
+    assert advised(wait.part, {}, {"torch_threads": threads, "cpu_limit": 4}) == expected

@@ -43,6 +43,7 @@ FROM engine_steps WHERE {_OF_ENGINE} ORDER BY step
 _OF_FEATURES = (
     "counts", "options", "drafts", "accepted_drafts", "drafted_by_position", "accepted_by_position",
     "blocked", "unencoded", "held", "adapters", "running_requests", "waiting_requests",
+    "beside_bulk",
 )  # fmt: skip
 _FEATURES = f"""
 SELECT step, {", ".join(_OF_FEATURES)} FROM saved_scheduler

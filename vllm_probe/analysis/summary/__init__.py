@@ -158,7 +158,8 @@ class Summary:
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
             names = listed(unseen, "or")
             return f"Healthy, as far as this input shows. It has no record of {names}."
-        return "Healthy: nothing held tokens up for long."
+        held = "requests" if self.latency.data.result else "tokens"
+        return f"Healthy: nothing held {held} up for long."
 
     @property
     def own_verdict(self) -> str:

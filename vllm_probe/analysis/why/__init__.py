@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle
 from operator import attrgetter
 from statistics import median
@@ -114,10 +114,7 @@ class _LateStep(Struct):
 
 
 def explain_requests(database: Database, found: Found, notes: list[str]) -> Answer:
-    # Of a request's samples or inputs, the last to end stands for it.
-    by_end = sorted(found.rows, key=attrgetter("end_us"))
-    last = {(row.run, row.dp_rank, row.id, row.monotonic_us): row for row in by_end}
-    rows = sorted(last.values(), key=lambda row: (-row.end_us, row.monotonic_us))
+    rows = sorted(_each_once(found.rows), key=lambda row: (-row.end_us, row.monotonic_us))
     if len(rows) > _MAX_REQUESTS:
         notes.append(f"These are the {_MAX_REQUESTS} longest of {len(rows):,} requests.")
         del rows[_MAX_REQUESTS:]
@@ -162,6 +159,27 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
             iso_time(at.first_us), False, _longest(during), _pauses(recording.stalls, at)
         )
     return Answer(requests, moment, failures + lost + notes + recording.notes)
+
+
+def _each_once(rows: list[RequestRow]) -> Iterator[RequestRow]:
+    """Of a request's samples, the last to end stands for it. Its inputs are one long prompt."""
+    siblings: dict[object, list[RequestRow]] = defaultdict(list)
+    for row in rows:
+        siblings[row.run, row.dp_rank, row.id, row.monotonic_us].append(row)
+    for own in siblings.values():
+        first, last = min(own, key=attrgetter("queued_us")), max(own, key=attrgetter("end_us"))
+        yield (
+            last
+            if last.output_tokens
+            else structs.replace(
+                first,
+                end_us=last.end_us,
+                first_token_us=last.first_token_us,
+                finish=last.finish,
+                prompt_tokens=sum(row.prompt_tokens for row in own),
+                cached_tokens=sum(row.cached_tokens for row in own),
+            )
+        )
 
 
 def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
