@@ -7,7 +7,6 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -40,13 +39,17 @@ def questions(seed, before=str, after=str, prefixes=1, requests=8, words=1500):
     return [[Request(prompt, 4) for prompt in prompts]]
 
 
-def scoring(server, requests=4, **options):
-    """A client that has long prompts scored. vLLM does not stream prompt logprobs."""
+def scoring(server, requests=4, prompt_tokens=600, headers=(), **options):
+    """A client that has long prompts scored. Returns what waits for its replies."""
+    body = {"model": server.model, "max_tokens": 1, **options}
+
+    def send(request):
+        server.request("/v1/completions", body | {"prompt": request.prompt}, **dict(headers))
+
     pool = ThreadPoolExecutor(1)
     # After the second that a case waits.
     pool.submit(time.sleep, 1.2)
-    prompts = (each.prompt for each in user(uuid.uuid4(), requests, 600, 1))
-    done = pool.map(partial(server.complete, tokens=1, **options), prompts)
+    done = pool.map(send, user(uuid.uuid4(), requests, prompt_tokens, 1))
     pool.shutdown(wait=False)
     return lambda: list(done)
 
@@ -120,31 +123,13 @@ def queries_beside_bulk(server, bulk_requests=3, **bulk_options):
     return queries, in_bulk.result()
 
 
-def write_vision_model(folder):
-    """A LLaVA whose encoder is far larger than its language model. It has random weights."""
-    vision = {"model_type": "clip_vision_model", "hidden_size": 512, "intermediate_size": 2048}
-    vision |= {
-        "num_hidden_layers": 8,
-        "num_attention_heads": 8,
-        "image_size": 224,
-        "patch_size": 14,
-    }
-    config = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
-    config |= {"text_config": TINY_MODELS["dense"], "vision_config": vision}
-    config |= {"image_token_index": 3, "image_seq_length": 256}
-    processor = {
-        "processor_class": "LlavaProcessor",
-        "image_token": "<repo_name>",
-        "patch_size": 14,
-    }
-    processor |= {"num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
-    images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 224}}
-    (path := folder / "vision").mkdir(parents=True, exist_ok=True)
-    for name, values in {"": config, "processor_": processor, "preprocessor_": images}.items():
-        (path / f"{name}config.json").write_text(json.dumps(values))
-    template = "{% for m in messages %}{% for c in m.content %}{{ c.text or '<repo_name>' }}"
-    (path / "chat_template.jinja").write_text(template + "{% endfor %}{% endfor %}")
-    return path
+# SmolVLM with random weights and few layers, and one tile for each image.
+_FEW_LAYERS = {name: {"num_hidden_layers": 2} for name in ("text_config", "vision_config")}
+VISION = (
+    "HuggingFaceTB/SmolVLM-256M-Instruct", "--load-format", "dummy",
+    "--hf-overrides", json.dumps(_FEW_LAYERS),
+    "--mm-processor-kwargs", json.dumps({"do_image_splitting": False}),
+)  # fmt: skip
 
 
 def with_images(server, users=1, requests=4, images=1, side=64, tokens=1):
