@@ -2,6 +2,7 @@
 """What watching the scheduler adds to a step of steady decoding, with 1 and with 256 requests.
 
 The scheduler does nothing, so all that is measured is the probe's own Python, on all its threads.
+Then each request has options, an adapter, a second sample and drafts, with a KV connector.
 The baseline is that of bench_thread.py: one plain forward, recorded the obvious way.
 """
 
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import mean
 from types import SimpleNamespace
@@ -23,6 +25,14 @@ from vllm_probe.formats import layout
 from vllm_probe.timing.clocks import HostClock
 
 STEPS = 1000
+_OFF = "top_k presence_penalty frequency_penalty min_p logit_bias allowed_token_ids bad_words"
+TOP_P = SimpleNamespace(
+    top_p=0.9,
+    repetition_penalty=1,
+    logprobs=1,
+    prompt_logprobs=None,
+    **dict.fromkeys(_OFF.split(), 0),
+)
 
 
 class FreeScheduler:
@@ -32,11 +42,13 @@ class FreeScheduler:
     scheduler_config = SimpleNamespace(max_num_seqs=256, max_num_batched_tokens=8192)
     kv_cache_config = SimpleNamespace(kv_cache_groups=[None], num_blocks=10_000)
     parallel_config = SimpleNamespace(data_parallel_rank=0)
-    cache_config = None
+    cache_config = lora_config = None
+    vllm_config = SimpleNamespace(model_config=SimpleNamespace(runner_type="generate"))
     kv_cache_manager = SimpleNamespace(usage=0.5)
 
-    def __init__(self, requests):
-        self._counts = requests, 0
+    def __init__(self, requests, features=False):
+        self._counts, self._features = (requests, 0), features
+        self.connector, self.requests = features or None, range(requests)
         self._outputs = {0: SimpleNamespace(outputs=[None] * requests)}
         self._batch = SimpleNamespace(
             preempted_req_ids=set(),
@@ -48,6 +60,10 @@ class FreeScheduler:
             ),
             scheduled_spec_decode_tokens={},
         )
+        ids = list(self._batch.num_scheduled_tokens)
+        self._sampled = SimpleNamespace(req_ids=ids, sampled_token_ids=[[5, 5]] * requests)
+        if features:
+            self._batch.scheduled_spec_decode_tokens = {name: [5] * 3 for name in ids}
 
     def schedule(self):
         return self._batch
@@ -72,11 +88,15 @@ class FreeScheduler:
     def begin(self):
         """Add the requests, and run the step that computes their one-token prompts."""
         counts = {"num_prompt_tokens": 1, "num_tokens": 1, "num_computed_tokens": 1}
-        for name in self._batch.num_scheduled_tokens:
+        others = dict.fromkeys(("cache_salt", "mm_features", "use_structured_output"))
+        others |= {"block_hashes": [], "prompt_token_ids": [1], "num_output_tokens": 0}
+        others["lora_request"] = self._features and SimpleNamespace(lora_int_id=1)
+        others["sampling_params"] = TOP_P if self._features else None
+        now_s = time.time()
+        for number, name in enumerate(self._batch.num_scheduled_tokens):
+            arrival_s = now_s - number // (1 + self._features) / 1000
             self.add_request(
-                SimpleNamespace(
-                    request_id=name, arrival_time=time.time(), num_output_tokens=0, **counts
-                )
+                SimpleNamespace(request_id=name, arrival_time=arrival_s, **counts, **others)
             )
         self.step()
         self._batch.scheduled_new_reqs.clear()
@@ -84,12 +104,12 @@ class FreeScheduler:
     def step(self):
         batch = self.schedule()
         self.get_grammar_bitmask(batch)
-        self.update_from_output(batch, None)
+        self.update_from_output(batch, self._sampled)
 
 
-def measure(requests, rounds):
-    watched, bare, obvious = FreeScheduler(requests), FreeScheduler(requests), Obvious()
-    rows = []
+def measure(requests, features, rounds):
+    watched, bare = (FreeScheduler(requests, features) for _ in range(2))
+    rows, obvious = [], Obvious()
     with tempfile.TemporaryDirectory() as directory, ProbedWorker(HostClock(), directory) as worker:
         agent = worker.agent
         watch_scheduler(watched, agent, random_suffix=True)
@@ -106,7 +126,8 @@ def measure(requests, rounds):
             raise SystemExit(f"{saved} of {rounds * STEPS} steps were saved")
     baseline_us, engine_us, behind_us = map(mean, zip(*rows, strict=True))
     print(
-        f"{requests} running: baseline {baseline_us:.1f} us; engine's thread {engine_us:.1f} us, "
+        f"{requests} running{', with features' * features}: "
+        f"baseline {baseline_us:.1f} us; engine's thread {engine_us:.1f} us, "
         f"ratio {engine_us / baseline_us:.3f}; all threads {engine_us + behind_us:.1f} us, ratio "
         f"{(engine_us + behind_us) / baseline_us:.3f}"
     )
@@ -117,8 +138,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     rounds = parser.parse_args().rounds
     log_like_vllm()
-    for requests in (1, 256):
-        measure(requests, rounds)
+    for features, requests in product((False, True), (1, 256)):
+        measure(requests, features, rounds)
 
 
 if __name__ == "__main__":

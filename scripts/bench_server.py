@@ -3,7 +3,8 @@
 
 vLLM 0.32 on the CPU, which scripts/test.sh installs, streams 8 requests at a time with every
 default feature of the probe. Its model only sleeps for 3 ms, so the steps come at a GPU's pace.
-With --model eager or compiled it runs SmolLM2 instead.
+With --model eager or compiled it runs SmolLM2 instead. With --features each request has sampling
+options and two samples, and the server a KV connector.
 """
 
 import argparse
@@ -25,6 +26,7 @@ sys.path[:0] = [str(SWITCH.parents[1]), str(SWITCH)]
 from probe_switch import WINDOW_S, is_on  # noqa: E402
 
 from scripts.paced import paced_server  # noqa: E402
+from tests.serving.features import CONNECTOR, TOP_P  # noqa: E402
 from tests.serving.server import API_KEY, ROOT, SMOLLM, Server  # noqa: E402
 
 STEP_MS = 3
@@ -39,6 +41,7 @@ def start_server(folder, options):
     variables["BI100_PROFILE_LOG_EVERY"] = 499
     variables["BI100_PROFILE_DETAIL_EVERY"] = options.detail_every
     flags = ("--max-num-seqs", options.streams)
+    flags += CONNECTOR * options.features
     if options.model == "sleeping":
         return paced_server(folder, *flags, pace=STEP_MS, **variables)
     if options.model == "compiled":
@@ -46,10 +49,10 @@ def start_server(folder, options):
     return Server("0.32", folder, SMOLLM, *flags, **variables)
 
 
-async def token_times_s(server, tokens):
+async def token_times_s(server, tokens, options):
     """On a bare socket, so that the client takes little of the CPU."""
     request = {"model": server.model, "prompt": PROMPT, "max_tokens": tokens, "temperature": 0}
-    body = json.dumps(request | {"stream": True, "ignore_eos": True})
+    body = json.dumps(request | {"stream": True, "ignore_eos": True} | options)
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     writer.write(
         f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {API_KEY}\r\n"
@@ -57,19 +60,19 @@ async def token_times_s(server, tokens):
     )
     times_s = []
     while data := await reader.read(65_536):
-        times_s += [time.monotonic()] * data.count(b"data: {")
+        times_s += [time.monotonic()] * data.count(b'"index":0')
     writer.close()
     assert times_s, f"a request got no tokens:\n{server.log[-3000:]}"
     return times_s
 
 
-async def gaps_by_window(server, streams, seconds):
+async def gaps_by_window(server, streams, seconds, options):
     """A gap between tokens goes with the window in which it began, as the step's wrappers do."""
     windows, start_s = defaultdict(list), time.monotonic() + WARM_UP_S
 
     async def stream(tokens):
         while time.monotonic() < start_s + seconds:
-            for began_s, ended_s in pairwise(await token_times_s(server, tokens)):
+            for began_s, ended_s in pairwise(await token_times_s(server, tokens, options)):
                 if start_s <= began_s < start_s + seconds:
                     windows[int(began_s / WINDOW_S)].append(ended_s - began_s)
             tokens = TOKENS
@@ -145,12 +148,15 @@ def main():
     parser.add_argument(
         "--detail-every", type=int, help="1 or 0: time every forward's layers or none"
     )
+    parser.add_argument("--features", action="store_true")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as directory,
         start_server(Path(directory), options) as server,
     ):
-        windows = asyncio.run(gaps_by_window(server.ready(), options.streams, options.seconds))
+        asked = TOP_P | {"n": 2} if options.features else {}
+        streams = options.streams // asked.get("n", 1)
+        windows = asyncio.run(gaps_by_window(server.ready(), streams, options.seconds, asked))
         time.sleep(4 * WINDOW_S)
         faults = [s for s in server.metrics() if s.name == "vllm_probe_errors_total" and s.value]
         assert not faults, f"a feature of the probe failed:\n{server.log[-3000:]}"

@@ -159,7 +159,7 @@ CONNECTOR = (
     json.dumps(
         {
             "kv_connector": "SlowConnector",
-            "kv_connector_module_path": "slow_connector",
+            "kv_connector_module_path": "tests.serving.planted.slow_connector",
             "kv_role": "kv_both",
         }
     ),

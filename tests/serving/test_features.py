@@ -16,7 +16,7 @@ from tests.rig import read_series
 from tests.serving import checks, engine_checks, features
 from tests.serving.engine_checks import SAVED_S, Case, problems
 from tests.serving.features import asking, chats, questions, timestamp
-from tests.serving.server import SMOLLM, Server, probe_json
+from tests.serving.server import ROOT, SMOLLM, Server, probe_json
 from vllm_probe.formats import layout
 
 LONG = ("--max-model-len", 2048, "--max-num-batched-tokens", 2048, "--block-size", 32)
@@ -72,8 +72,9 @@ def assert_startup_is_the_clients(server, waited_s):
 def server(tmp_path_factory):
     folder, began_s = tmp_path_factory.mktemp("features"), time.monotonic()
     flags = (*LONG, "--num-gpu-blocks-override", 200, *features.CONNECTOR)
-    with Server("0.32", folder, "dense", *flags, faults=True) as server:
-        server.ready().waited_s = time.monotonic() - began_s
+    with Server("0.32", folder, "dense", *flags, PYTHONPATH=ROOT) as server:
+        server.ready()
+        server.waited_s = time.monotonic() - began_s
         yield started(server)
         checks.assert_no_faults(server)
         paths = [*server.directory.rglob("*"), *checks.shared_memory(server)]
@@ -87,9 +88,9 @@ class TestCuredByTheClient:
 
     def test_a_timestamp_before_a_shared_prompt(self, server, tmp_path):
         server.client.run(questions("shared", requests=1))
-        good = Case(server, questions("shared", after=timestamp, requests=12))
+        good = Case(server, questions("shared", after=timestamp, requests=24))
         server.client.run(questions("shared", before=timestamp, requests=1))
-        stamped = lambda _: Case(server, questions("shared", before=timestamp, requests=12))  # noqa: E731
+        stamped = lambda _: Case(server, questions("shared", before=timestamp, requests=24))  # noqa: E731
         bad = planted("prefix_cache", stamped, tmp_path)
         assert bad.summary["scheduler"]["cached_tokens"] == 0
         assert_cured("prefix_cache", bad, good, FIRST)
@@ -178,7 +179,7 @@ def before_and_after(tmp_path, kind, flags, users, cure=None, warm=None):
 
 @extended
 def test_more_prefixes_than_the_cache_holds(tmp_path):
-    flags, users = (*LONG, "--num-gpu-blocks-override", 200), questions(0, prefixes=6, requests=18)
+    flags, users = (*LONG, "--num-gpu-blocks-override", 200), questions(0, prefixes=6, requests=24)
     bad, good = before_and_after(tmp_path, "prefix_cache", flags, users)
     counts = good.summary["scheduler"]
     hits = counts["cached_tokens"] / counts["prompt_tokens"]
@@ -188,7 +189,7 @@ def test_more_prefixes_than_the_cache_holds(tmp_path):
 
 @extended
 def test_a_prefix_cache_that_is_off(tmp_path):
-    flags, users = (*LONG, "--no-enable-prefix-caching"), questions(0, requests=12)
+    flags, users = (*LONG, "--no-enable-prefix-caching"), questions(0, requests=24)
     bad, good = before_and_after(tmp_path, "prefix_cache", flags, users, cure=LONG)
     assert advised(bad) == ("--enable-prefix-caching", True)
     assert_cured("prefix_cache", bad, good, FIRST)
@@ -298,7 +299,8 @@ def test_a_peers_prefills_are_no_pause(tmp_path, monkeypatch):
 def test_start_up_cold_and_warm(tmp_path):
     caches = {"HF_HOME": tmp_path / "hub", "VLLM_CACHE_ROOT": tmp_path / "cache"}
     caches |= {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor", "TORCH_COMPILE_DISABLE": None}
-    found = []
+    # The CPU's own way to compile cannot load what it has cached.
+    caches["PYTHONPATH"], found = ROOT / "tests/serving/gpu_compile", []
     for name in ("cold", "warm"):
         began_s = time.monotonic()
         with Server("0.32", tmp_path / name, SMOLLM, eager=False, **caches) as server:
@@ -313,15 +315,16 @@ def test_start_up_cold_and_warm(tmp_path):
 
 @extended
 def test_the_newest_runner_and_the_models_own_sampling_options(tmp_path):
-    defaults = "--override-generation-config", json.dumps({"top_p": 0.8, "top_k": 0})
-    with Server("0.35", tmp_path, "dense", *defaults, *features.CONNECTOR, faults=True) as server:
+    defaults = "--override-generation-config", json.dumps({"repetition_penalty": 1.1, "top_k": 0})
+    with Server(
+        "0.35", tmp_path, "dense", *defaults, *features.CONNECTOR, PYTHONPATH=ROOT
+    ) as server:
         server.ready().complete(tokens=16)
-        server.complete(temperature=1)
         server.complete([7] * 300, kv_transfer_params={"fetch_s": 1})
         time.sleep(SAVED_S)
         costs = probe_json("summary", server.folder)["delays"]["cost_s"]
         checks.assert_no_faults(server)
     observed = json.loads((server.folder / layout.LAUNCH).read_text())["observed"]
-    assert observed["sampling_defaults"] == ["top_p"]
+    assert observed["sampling_defaults"] == ["penalties"]
     assert costs["sampling"] > 0
     assert costs["kv_transfer"] == pytest.approx(1, abs=0.3)

@@ -68,11 +68,13 @@ def _handed_on(
 def _wrap_detokenize(process: Call) -> Call:
     @wraps(process)
     def timed_process(*args: Any, **kwargs: Any) -> Any:
+        agent = current_agent()
+        if agent is None or not agent.features.deliveries.on:
+            return process(*args, **kwargs)
         # The thread's own clock, which a suspension or a wait for a CPU does not move.
         began_s = thread_time()
         result = process(*args, **kwargs)
-        if agent := current_agent():
-            agent.deliveries.detokenize_s += thread_time() - began_s
+        agent.deliveries.detokenize_s += thread_time() - began_s
         return result
 
     return timed_process

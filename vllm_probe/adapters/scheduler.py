@@ -269,7 +269,7 @@ class SchedulerWatch:
                 row = self._wait
         requests = self._requests
         has_siblings = len(requests.families.by_key) < len(requests.open)
-        if row and (waiting or has_siblings or self._has_connector or admission.unencoded):
+        if row and (waiting or has_siblings or admission.unencoded or self._held()):
             self._describe_waits(row, output.num_scheduled_tokens, has_siblings)
         if admission.looked_at or admission.unencoded:
             admission.clear()

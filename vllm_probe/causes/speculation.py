@@ -11,8 +11,9 @@ from vllm_probe.ledger.added import BATCH_SIZES
 from vllm_probe.ledger.evidence import ACCEPTED, DRAFTED
 from vllm_probe.wording import counted, listed
 
-# Drafts are kept, or their number changed, only for a gain of this much.
-_WORTH_TIMES = 1.05
+# The number of drafts is changed only for a gain of this much. Where they lose time, fewer must
+# promise the second gain, since some of their cost does not shrink with their number.
+_WORTH_TIMES, _WORTH_KEEPING_TIMES = 1.05, 1.15
 _POSITIONS_SHOWN = 5
 _DRAFTS_BY_BATCH = (0, 32)
 _PRICE = "requests whose drafts were accepted lose that gain"
@@ -61,7 +62,7 @@ def best_drafts(totals: Totals) -> int | None:
         (1 + tokens / streams) / (1 + a_draft * drafts)
         for drafts, tokens in zip(accumulate(drafted), accepted, strict=False)
     ]
-    if max(speeds) < _WORTH_TIMES:
+    if speeds[-1] < 1 and max(speeds) < _WORTH_KEEPING_TIMES:
         return 0
     return len(speeds) if _WORTH_TIMES * speeds[-1] > max(speeds) else 1 + speeds.index(max(speeds))
 

@@ -36,6 +36,8 @@ class Traffic:
     prompt: float = 600
     # One request's context, where that is longer than the others'.
     longest: int = 0
+    # The tokens of each prompt that hit the prefix cache, beyond those that are computed.
+    cached: int = 0
 
 
 def bursts(first_us, end_us, every_us, steps):
@@ -161,6 +163,8 @@ class Replica:
             decoding + bool(prefill), 0, 0.4, decoding + bool(prefill), prefill, decoding,
             decoding, us, first_tokens_us=(us + 3000,) * bool(prefill), prompt_tokens=prefill,
         )  # fmt: skip
+        step.cached_tokens = traffic.cached * bool(prefill)
+        step.prompt_tokens += step.cached_tokens
         yield layout.SCHEDULER, 80, step
 
     def _monotonic_us(self, at_us):

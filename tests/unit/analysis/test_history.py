@@ -80,6 +80,24 @@ def test_these_are_no_lasting_change(replica, tmp_path):
     assert summary(tmp_path)["trend"]["changes"] == []
 
 
+@pytest.mark.parametrize(
+    ("later", "is_problem"),
+    [(Traffic(24, 1500, 0.3, 2000), True), (Traffic(24, 1500, 0.3, 200), False)],
+)
+def test_a_fall_in_hits_is_dated_and_is_a_problem_if_first_tokens_are_later(
+    tmp_path, later, is_problem
+):
+    before = Traffic(24, 1500, 0.3, 200, cached=1800)
+    replica = Replica(traffic=lambda at: before if at < DAY_9_US else later)
+    replica.write(tmp_path, days(DAY_9_US - DAY_US, DAY_9_US + DAY_US))
+    result = summary(tmp_path)
+    (finding,) = trend_findings(result)
+    assert finding["problem"] == is_problem
+    assert finding["text"].startswith(("Since about 2026-01-13 14:", "Since about 2026-01-13 15:"))
+    shares = [row["prefix_hit_share"] for row in result["trend"]["periods"]]
+    assert (round(shares[0], 1), shares[-1]) == (0.9, 0)
+
+
 def test_a_slowdown_is_seen_through_a_change_of_traffic_at_the_same_time(tmp_path):
     replica = Replica(
         traffic=lambda at: Traffic() if at < DAY_9_US else Traffic(36, 2200, 0.2),

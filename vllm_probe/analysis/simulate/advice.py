@@ -24,8 +24,6 @@ from vllm_probe.wording import counted, duration, rate, time_of_day
 
 # The causes that the scheduler's flags can cure, and that too much work makes too.
 SCHEDULING = ("queueing", "preemption", "prefill_interference")
-# Those whose advice a replay can test.
-REPLAYED = (*SCHEDULING, "prefix_cache")
 # Only requests this near the worst moment are read.
 _NEAR_US = 600_000_000
 _MET = "The requests around then met the targets, so this needs no restart."
@@ -45,7 +43,7 @@ def tested(
     around_us: int | None,
 ) -> list[Finding]:
     """`findings` are in order of cost. Without `around_us`, the busiest part is replayed."""
-    if not any(finding.kind in SCHEDULING or _is_modelled(finding) for finding in findings):
+    if not any(finding.kind in SCHEDULING for finding in findings):
         return list(findings)
     if around_us is not None:
         first_us, last_us = around_us - _NEAR_US, around_us + _NEAR_US
@@ -53,8 +51,7 @@ def tested(
     try:
         recorded, rows = load_recorded(inputs, period, FOR_ADVICE, around_us)
         planner = Planner(recorded, slo)
-        is_queued = any(finding.kind in SCHEDULING for finding in findings)
-        if is_queued and (overloaded := overload_finding(planner, rows)):
+        if overloaded := overload_finding(planner, rows):
             return _with_overload(findings, overloaded)
         planner.check()
     except CannotReplayError as error:
@@ -74,7 +71,8 @@ def tested(
 
 
 def _is_modelled(finding: Finding) -> bool:
-    changes = finding.changes if finding.kind in REPLAYED else ()
+    """A replay begins with an empty cache, so it would undervalue advice against evictions."""
+    changes = finding.changes if finding.kind in SCHEDULING else ()
     return bool(changes) and all(NAMES.get(change.flag) in MODELLED_FLAGS for change in changes)
 
 

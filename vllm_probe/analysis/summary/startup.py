@@ -62,7 +62,7 @@ def measure_startup(inputs: Inputs) -> StartupTimes | None:
             "set HF_HUB_OFFLINE=1" if saved.weights_cached else f"keep HF_HOME {_KEEP}"
         )
     if saved.compile_cached is False:
-        cures["compile"] = f"keep VLLM_CACHE_ROOT {_KEEP}"
+        cures["compile"] = f"keep VLLM_CACHE_ROOT {_KEEP}, or see in the log why it was not used"
     phase = max(cures, key=lambda phase: saved.phases_s.get(phase, 0))
     is_large = saved.phases_s.get(phase, 0) >= _CURED_SHARE * saved.total_s
     advice = f"To spend less on {NAMES[phase]}, {cures[phase]}." if is_large else None

@@ -18,7 +18,7 @@ from vllm_probe.analysis.read.raw_reader import cause_name, saved_engines, settl
 from vllm_probe.analysis.read.reader import flags_of
 from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period
-from vllm_probe.analysis.simulate.advice import REPLAYED, tested
+from vllm_probe.analysis.simulate.advice import SCHEDULING, tested
 from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.why.parts import SUMS, Spent, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
@@ -184,7 +184,7 @@ def _each_once(rows: list[RequestRow]) -> Iterator[RequestRow]:
 
 def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
     """A flag changes every request, so it is tested on all the traffic around this one."""
-    own = [each for each in causes if each.kind in REPLAYED]
+    own = [each for each in causes if each.kind in SCHEDULING]
     found = [Finding(str(c.kind), "", advice=c.advice, changes=c.changes) for c in own]
     found = tested(found, inputs, ALL_TIME, slo_of(inputs, None), around_us)
     # An overload takes the place of them all.
