@@ -170,7 +170,7 @@ def assert_counts_are_vllms(server):
         "vllm:prefix_cache_hits_total": total(steps, "cached_tokens"),
         "vllm:spec_decode_num_draft_tokens_total": total(steps, "drafts"),
         "vllm:spec_decode_num_accepted_tokens_total": total(steps, "accepted_drafts"),
-        "vllm_probe_first_token_seconds_count": len(requests),
+        "vllm_probe_first_token_seconds_count": len(requests) - total(requests, "is_sibling"),
         "vllm_probe_preemptions_total": total(requests, "preemptions"),
     }
     assert {name: server.metric(name) for name in ours} == ours

@@ -225,6 +225,17 @@ def test_drafts_that_are_useless_and_drafts_that_pay(tmp_path):
     assert after < before / 1.5
 
 
+def assert_one_id_for_all_is_no_one_request(server):
+    since = engine_checks.moment()
+    for _ in range(3):
+        time.sleep(1)
+        server.request("/v1/embeddings", {"input": ["a", "b"]}, **{"X-Request-Id": "same"})
+    time.sleep(SAVED_S)
+    waits = probe_json("summary", server.folder, "--since", since)["result"]
+    assert waits["count"] == 3
+    assert waits["max_ms"] < 1000
+
+
 @extended
 def test_a_bulk_client_on_an_embedding_server(tmp_path):
     def run(name, *flags, **bulk_options):
@@ -235,6 +246,7 @@ def test_a_bulk_client_on_an_embedding_server(tmp_path):
             send = lambda: replies.extend(features.queries_beside_bulk(server, 4, **bulk_options))  # noqa: E731
             case = Case(server, [[]], then=send)
             case.assert_top_and_the_alerts_agree(tmp_path)
+            assert_one_id_for_all_is_no_one_request(server)
             checks.assert_no_faults(server)
         queries, bulk = replies
         assert case.summary["result"]["count"] == len(queries) + len(bulk)

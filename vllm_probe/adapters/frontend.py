@@ -108,7 +108,7 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
         agent.identity.become("api_server")
         agent.peers.own.segment.stamp(Stamp.BEGAN_SERVING)
         agent.announce()
-        save = partial(startup_times.save_startup, agent, time.monotonic())
+        save = partial(startup_times.save_startup, agent, time.monotonic(), _is_server_command())
         agent.thread.put(agent.features.startup, save)
         with agent.features.attendance:
             unrecorded.check_engine(agent, config.parallel_config)

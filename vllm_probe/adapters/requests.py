@@ -26,6 +26,7 @@ _CLOCK_SET_US = 100_000
 _ADAPTERS_KEPT = 512
 # These APIs number a request's prompts.
 _NUMBERED = re.compile(r"((?:\d+_)?(?:cmpl|embd|classify|pooling|score|rerank)-.*)-\d+", re.DOTALL)
+_FIRST_INPUT = re.compile(r"-0(?:-\w{8})?$")
 
 
 def bare_id(engine_id: str, *, random_suffix: bool) -> str:
@@ -93,6 +94,7 @@ class Requests:
         self.adapters = 0
         self._common_options = LOGITS_PROCESSORS * has_processors
         self._is_pooling = exporter.engine.is_pooling
+        self._block_tokens = exporter.engine.kv_block_tokens
         # Requests that have been in a step, and have not ended.
         self.begun = 0
         self.open: dict[str, Followed] = {}
@@ -114,7 +116,9 @@ class Requests:
         waited_us = self._arrivals.waited_us(arrival_s, now_s, now_us)
         # Samples and prompts share their stamp. A pooling request's inputs each get their own.
         key = exporter.bare_id(request.request_id) if self._is_pooling else arrival_s
-        if family := self.families.find(key, now_us):
+        # A client may give many requests one id.
+        is_first = self._is_pooling and _FIRST_INPUT.search(request.request_id)
+        if family := None if is_first else self.families.latest.get(key):
             queued_us = now_us - family.first.monotonic_us
         else:
             queued_us = waited_us + (exporter.posted.get(arrival_s, BEFORE_STAMP) or 0)
@@ -123,10 +127,8 @@ class Requests:
             queued_us, 0, request.num_prompt_tokens, 0, "", is_sibling=family is not None,
         )  # fmt: skip
         if family is None:
-            family = Family(
-                key, row, (self._is_pooling and exporter.posted.get(arrival_s, INPUTS)) or 1
-            )
-        self.families.add(family)
+            family = Family(row, (self._is_pooling and exporter.posted.get(arrival_s, INPUTS)) or 1)
+        self.families.add(key, family)
         options = options_of(request) | self._common_options
         self.open[request.request_id] = Followed(request, row, family, options)
         exporter.keep_arrival(row, arrival_s, max(0, queued_us - waited_us))
@@ -161,11 +163,19 @@ class Requests:
         family.has_begun = True
         self._count_running(followed, 1)
         lora = request.lora_request
-        prompt = Prompt(
-            request.block_hashes,
-            () if request.mm_features else request.prompt_token_ids or (),
-            hash((request.cache_salt, lora and lora.lora_int_id)),
-            getattr(request, "skip_reading_prefix_cache", followed.options & PROMPT_LOGPROBS > 0),
+        # vLLM may hash smaller blocks than the scheduler's, and those say nothing here.
+        hashes, blocks = len(request.block_hashes), row.prompt_tokens // self._block_tokens
+        prompt = (
+            None
+            if hashes not in (0, blocks) or not blocks
+            else Prompt(
+                request.block_hashes,
+                () if request.mm_features else request.prompt_token_ids or (),
+                hash((request.cache_salt, lora and lora.lora_int_id)),
+                getattr(
+                    request, "skip_reading_prefix_cache", followed.options & PROMPT_LOGPROBS > 0
+                ),
+            )
         )
         self._exporter.keep_event(Began(step, row, followed.options, prompt))
 
@@ -257,7 +267,7 @@ class Requests:
             row.end_us = now_us - row.monotonic_us
             row.output_tokens = followed.tokens = request.num_output_tokens
             row.finish = str(request.get_finished_reason())
-            is_last = self.families.end(followed.family, now_us)
+            is_last = self.families.end(followed.family)
             if self._is_pooling and step and row.finish == "stop":
                 row.first_token_us, row.first_token_step = row.end_us, step.step
                 step.first_tokens_us += (row.end_us,) * is_last

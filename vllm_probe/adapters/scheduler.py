@@ -268,7 +268,7 @@ class SchedulerWatch:
                 self._note_wait(began_us, PAUSED if self._is_halted(running) else limit)
                 row = self._wait
         requests = self._requests
-        has_siblings = len(requests.families.by_key) < len(requests.open)
+        has_siblings = len(requests.families.open) < len(requests.open)
         if row and (waiting or has_siblings or admission.unencoded or self._held()):
             self._describe_waits(row, output.num_scheduled_tokens, has_siblings)
         if admission.looked_at or admission.unencoded:

@@ -1,22 +1,22 @@
 """Counts a request once, though the engine has one for each of its samples, prompts or inputs."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from math import ceil
 
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import SchedulerStep
 
-# A request whose further inputs have not come within this time has none.
-_AWAITED_US = 60_000_000
+# So many of the latest requests can still gain a sample or an input.
+_LATEST_KEPT = 256
 
 
 class Family:
     """The engine's requests that came from one of a client's. `first` has their arrival."""
 
-    __slots__ = ("added", "awaited", "first", "has_begun", "is_answered", "key", "open")
+    __slots__ = ("added", "awaited", "first", "has_begun", "is_answered", "open")
 
-    def __init__(self, key: Hashable, first: RequestRow, inputs: int) -> None:
-        self.key = key
+    def __init__(self, first: RequestRow, inputs: int) -> None:
         self.first = first
         self.awaited = inputs
         self.added = self.open = 0
@@ -24,39 +24,31 @@ class Family:
 
 
 class Families:
-    """For the engine's thread."""
+    """For the engine's thread. A family's first request can end before its second has come."""
 
     def __init__(self, is_pooling: bool) -> None:
-        self.by_key: dict[Hashable, Family] = {}
+        self.open: set[Family] = set()
+        self.latest: OrderedDict[Hashable, Family] = OrderedDict()
         self._is_pooling = is_pooling
-        # Those with no open request, and inputs to come; by when they became so.
-        self._between: dict[Hashable, tuple[int, Family]] = {}
 
-    def find(self, key: Hashable, now_us: int) -> Family | None:
-        if self._between:
-            kept = self._between.items()
-            self._between = {k: each for k, each in kept if now_us - each[0] < _AWAITED_US}
-            if key in self._between:
-                return self._between.pop(key)[1]
-        return self.by_key.get(key)
-
-    def add(self, family: Family) -> None:
-        self.by_key[family.key] = family
+    def add(self, key: Hashable, family: Family) -> None:
+        self.open.add(family)
         family.added, family.open = family.added + 1, family.open + 1
+        self.latest[key] = family
+        self.latest.move_to_end(key)
+        if len(self.latest) > _LATEST_KEPT:
+            self.latest.popitem(last=False)
 
-    def end(self, family: Family, now_us: int) -> bool:
+    def end(self, family: Family) -> bool:
         """One of its requests has ended. Returns whether that was the last."""
         family.open -= 1
-        if family.open:
-            return False
-        del self.by_key[family.key]
-        if family.added < family.awaited:
-            self._between[family.key] = now_us, family
-        return family.added >= family.awaited
+        if not family.open:
+            self.open.remove(family)
+        return not family.open and family.added >= family.awaited
 
     def count_once(self, step: SchedulerStep, engine_requests: int) -> None:
         """Fill in a row's counts of whole requests."""
-        families = self.by_key.values()
+        families = self.open
         if not self._is_pooling:
             # Samples run side by side, and each may wait, so each is a share of its request.
             share = len(families) / engine_requests

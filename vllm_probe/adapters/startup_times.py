@@ -45,17 +45,17 @@ def front_end_wrappers() -> list[tuple[table.Entry, Wrap]]:
     return [(entry, _wrap_sampling_defaults)] * installed.is_loaded(entry)
 
 
-def save_startup(agent: Agent, ended_s: float) -> None:
-    """For an API server's agent. It sees only this host's processes."""
+def save_startup(agent: Agent, ended_s: float, is_command: bool) -> None:
+    """For an API server's agent. Another program may have done anything before it started vLLM."""
     agent.state.publish()
     notes = [state.startup for each in agent.peers.members() if (state := each.state())]
-    startup = add_up(notes, ended_s)
+    startup = add_up(notes, ended_s) if is_command else None
     observed = {name: value for each in notes for name, value in each.observed.items()}
     agent.folder.put(
         agent.features.manifest, partial(agent.manifest.add_startup, startup, observed)
     )
     # Several API servers would each export them, and a scrape would add them up.
-    if agent.peers.is_first_to_say("started"):
+    if startup and agent.peers.is_first_to_say("started"):
         for phase, seconds in startup.phases_s.items():
             agent.counters.set("startup_seconds", (phase,), seconds)
 

@@ -357,6 +357,7 @@ ASK_FOR_ENCODER = _cause(
     "vllm.v1.core.encoder_cache_manager:EncoderCacheManager.can_allocate",
     since="0.19.1",
 )
+_cause("encoder", _NO_REQUESTS, _REQUEST, fields="get_num_encoder_embeds", since="0.19.1")
 _cause(
     "data_parallel",
     "a wait for a peer reads as a slow forward",

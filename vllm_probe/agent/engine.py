@@ -42,7 +42,7 @@ class Began(NamedTuple):
     step: SchedulerStep
     row: RequestRow
     options: int
-    prompt: Prompt
+    prompt: Prompt | None
 
 
 class Ended(NamedTuple):
@@ -209,7 +209,7 @@ class EngineExporter:
             self._prefixes.keep_at_most(0)
         elif isinstance(event, Began):
             counts = Counter(() if event.row.is_sibling else names_of(event.options))
-            if has_prefixes:
+            if has_prefixes and event.prompt:
                 counts.update(prefixes.run(partial(self._misses.count, event.row, event.prompt)))
             counts.update(event.step.counts)
             event.step.counts = dict(+counts) or None

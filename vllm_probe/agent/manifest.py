@@ -50,7 +50,7 @@ class Manifest:
         self._launch.run = self._identity.run.partition(".")[0]
         self._write(folder)
 
-    def add_startup(self, startup: Startup, observed: dict[str, Any], folder: Path) -> None:
+    def add_startup(self, startup: Startup | None, observed: dict[str, Any], folder: Path) -> None:
         self._read(folder)
         self._launch.startup, self._launch.observed = startup, observed
         self._write(folder)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -35,10 +35,12 @@ def timed_phase(notes: StartupNotes, phase: str) -> Iterator[None]:
         note_span(notes, phase, began_s, time.monotonic())
 
 
-def add_up(of_processes: Iterable[StartupNotes], ended_s: float) -> Startup:
+def add_up(notes: Sequence[StartupNotes], ended_s: float) -> Startup:
     """Processes work side by side and phases nest. A moment goes to the last phase under way."""
-    notes = list(of_processes)
-    spans = [span for each in notes for span in each.spans]
+    # A worker of Ray's may be far older than the process that configured the engine.
+    fronts = (each.spans for each in notes if any(span[0] == "config" for span in each.spans))
+    zero_s = min(span[1] for own in fronts for span in own)
+    spans = [(name, max(zero_s, a), max(zero_s, b)) for each in notes for name, a, b in each.spans]
     # What is left once every other process is done is the API server's own work.
     spans.append(("api_server", max(until_s for _, _, until_s in spans), ended_s))
     edges = sorted({ended_s, *(min(at, ended_s) for _, *moments in spans for at in moments)})

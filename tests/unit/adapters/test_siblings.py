@@ -3,10 +3,10 @@ from vllm_probe.formats.scheduler import SchedulerStep
 
 
 def family(families, key, added, *, inputs=1, has_begun=False):
-    own = Family(key, None, inputs)
+    own = Family(None, inputs)
     own.has_begun = has_begun
     for _ in range(added):
-        families.add(own)
+        families.add(key, own)
     return own
 
 
@@ -36,14 +36,15 @@ def test_only_single_inputs_wait_behind_a_bulk_request():
 def test_a_request_is_not_over_while_inputs_are_on_their_way():
     families = Families(is_pooling=True)
     own = family(families, "bulk", 1, inputs=2)
-    assert not families.end(own, 0)
-    assert families.find("bulk", 1000) is own
-    families.add(own)
-    assert families.end(own, 2000)
-    assert families.find("bulk", 3000) is None
+    assert not families.end(own)
+    assert not families.open
+    families.add("bulk", families.latest["bulk"])
+    assert families.end(own)
 
 
-def test_inputs_that_never_come_are_forgotten():
+def test_ended_requests_are_forgotten():
     families = Families(is_pooling=True)
-    families.end(family(families, "hung up", 1, inputs=2), 0)
-    assert families.find("hung up", 10**9) is None
+    for key in range(10_000):
+        families.end(family(families, key, 1, inputs=2))
+    assert not families.open
+    assert len(families.latest) < 1000

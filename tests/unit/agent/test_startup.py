@@ -36,6 +36,11 @@ def test_each_moment_goes_to_one_phase_though_processes_work_side_by_side():
     assert startup.total_s == sum(startup.phases_s.values()) == 95
 
 
+def test_a_worker_that_ray_started_long_before_does_not_lengthen_it():
+    front, worker = [("imports", 900, 910), ("config", 910, 912)], [("imports", 0, 920)]
+    assert add_up([StartupNotes(spans=own) for own in (front, worker)], 925).total_s == 25
+
+
 def test_a_processs_start_is_found_to_a_few_ticks():
     code = "from vllm_probe.agent.startup import *; time.sleep(.5); print(process_start_s())"
     before_s = time.monotonic()
