@@ -209,7 +209,9 @@ def test_six_adapters_in_one_slot(tmp_path):
 def test_drafts_that_are_useless_and_drafts_that_pay(tmp_path):
     drafts = {"method": "ngram", "num_speculative_tokens": 15, "prompt_lookup_min": 1}
     flags = "--speculative-config", json.dumps(drafts | {"prompt_lookup_max": 2})
-    users = chats("drafts", users=4, temperature=1, allowed_token_ids=list(range(100, 108)))
+    users = chats(
+        "drafts", users=4, tokens=64, temperature=1, allowed_token_ids=list(range(100, 108))
+    )
     with Server("0.32", tmp_path / "with", "dense", *flags) as server:
         started(server)
         bad = planted("speculation", lambda _: Case(server, users), tmp_path)

@@ -174,7 +174,8 @@ class RowReader:
                     record = self._general_record(
                         tp_rank, facts, tape, Row._make(row), events, before_ns
                     )
-                if options or largest_tokens or timing == DETAIL:
+                has_drafts = decode_tokens and decode_tokens > requests
+                if options or has_drafts or largest_tokens or timing == DETAIL:
                     self._extras.describe(facts, record, options, largest_tokens)
                 finished.append((facts, record))
                 self._previous_step, self._previous_end_ns = step, end_ns

@@ -1,4 +1,4 @@
-"""Estimates, for a worker's record, what sampling options, grammars and peers added to its step."""
+"""Estimates, for a worker's record, what options, drafts, grammars and peers added to its step."""
 
 import msgspec
 
@@ -45,16 +45,17 @@ class StepExtras:
         if not (sample := record.regions.get(SAMPLE)) or not facts.requests:
             return
         work, whole_us, gap_us = Work(facts.requests), 1000 * sample.total_ms, facts.sample_gap_us
+        has_drafts = (facts.decode_tokens or 0) > facts.requests
         if facts.detail and LOGITS in record.regions and not options & PROMPT_LOGPROBS:
             own_us = 1000 * (sample.self_ms or 0)
             # A fit leaves out a time of 0.
             self._head_and_drafter.learn(work, max(1, whole_us - own_us))
-            if not options:
+            if not (options or has_drafts):
                 self._plain_sampling.learn(work, own_us)
                 self._plain_gap.learn(work, gap_us or 1)
         if options & GRAMMAR and gap_us:
             facts.masks_us = round(max(0, gap_us - (_usual_us(self._plain_gap, work) or 0)))
-        if options & ~GRAMMAR:
+        if options & ~GRAMMAR or has_drafts:
             inside_us = _usual_us(self._head_and_drafter, work)
             # Beside a prompt's logprobs the head's usual time is small.
             if inside_us is not None or options & PROMPT_LOGPROBS:

@@ -77,7 +77,7 @@ class Metadata(msgspec.Struct, omit_defaults=True, gc=False):
     # As in `SchedulerStep`.
     decode_context: Sum | None = None
     prefill_attention: Sum | None = None
-    # Estimates of what the batch's sampling options added, and of its wait for a grammar's masks.
+    # Estimates of what options and drafts added to sampling, and of the wait for a grammar's masks.
     sampling_us: Count | None = None
     masks_us: Count | None = None
     # The tokens of a data-parallel peer's batch, if that was far larger; and the time of the

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from vllm_probe.formats import names
-from vllm_probe.formats.options import PROMPT_LOGPROBS
+from vllm_probe.formats.options import GRAMMAR, PROMPT_LOGPROBS
 from vllm_probe.formats.record import Metadata, Region
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.ledger import parts
@@ -69,21 +69,25 @@ class Features:
         self._missed: dict[str, float] = {}
 
     def take_figure(self, step: Step, name: str, value: float) -> None:
-        row, part = step.row, _MEASURED.get(name)
+        row, by_part = step.row, dict[str, float]()
         if name == "peer_tokens":
             step.peer_tokens = value
         elif name == "peer_wait_us":
             step.peer_wait_us = value
-        elif name == names.DRAFT and not row.prefill_tokens:
-            self._drafter.learn(Work(row.requests), value)
-        elif name == "sampling_us" and row.options & PROMPT_LOGPROBS:
-            part = parts.PROMPT_LOGPROBS
-        elif name == "sampling_us":
-            # Each draft is sampled too, and that is a cost of drafting.
-            part, value = parts.SAMPLING, value * row.requests / max(1, row.requests + row.drafts)
-        if part:
-            step.added = step.added or {}
-            step.added[part] = max(value, step.added.get(part, 0))
+        elif name == names.DRAFT:
+            if not row.prefill_tokens:
+                self._drafter.learn(Work(row.requests), value)
+        elif name != "sampling_us":
+            by_part = {_MEASURED[name]: value}
+        elif row.options & PROMPT_LOGPROBS:
+            by_part = {parts.PROMPT_LOGPROBS: value}
+        else:
+            # Each draft is sampled too. Whether that was time lost is decided later.
+            drafts_us = value * row.drafts / max(1, row.requests + row.drafts)
+            options_us = (value - drafts_us) * bool(row.options & ~GRAMMAR)
+            by_part = {parts.DRAFTS: drafts_us, parts.SAMPLING: options_us}
+        if by_part := {part: us for part, us in by_part.items() if us}:
+            step.added = (step.added or {}) | by_part
 
     def missed_shares(self, row: SchedulerStep) -> dict[str, float] | None:
         """By part, the share of a step's prefill that computes a known prefix again.
@@ -114,7 +118,9 @@ class Features:
         step.plain_us = max(1, on_cpu * (alone_us - drafter_us))
         size = batch_size_of(row.streams)
         worth_us, spent_us, end_us = self._drafting.get(size, (0, 0, step.end_us))
+        # What comes after a pause is other traffic.
         kept = math.exp(min(0, end_us - step.end_us) / _DRAFTING_US)
+        kept *= step.start_us - end_us < _DRAFTING_US / 4
         worth_us = kept * worth_us + step.plain_us * (1 + row.accepted_drafts / row.streams)
         spent_us = kept * spent_us + step.decode_us
         self._drafting[size] = worth_us, spent_us, step.end_us

@@ -278,6 +278,7 @@ class Ledger:
         step.decode_us, step.prefill_us = decode_us * on_cpu, (work_us - decode_us) * on_cpu
         step.added = step.added and {part: us * on_cpu for part, us in step.added.items()}
         step.own_us = self._own_us(number)
+        step.decode_us += step.added.pop(parts.DRAFTS, 0) if step.added else 0
         if row.drafts:
             step.decode_us -= _add(
                 step, parts.DRAFTS, self._features.lost_to_drafts_us(step, self._model)

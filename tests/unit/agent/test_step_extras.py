@@ -9,10 +9,12 @@ from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
 HEAD_MS, PLAIN_MS = 2.0, 0.1
 
 
-def forward(extras, options=0, own_ms=PLAIN_MS, *, detail=False, gap_us=50, largest=0, tokens=8):
+def forward(
+    extras, options=0, own_ms=PLAIN_MS, *, detail=False, gap_us=50, largest=0, tokens=8, drafts=0
+):
     phase = "decode" if tokens else "dummy"
     facts = Metadata("", "", 0, 0, 0, 0, 0, phase, "cuda", detail, requests=tokens)
-    facts.decode_tokens, facts.sample_gap_us = tokens, gap_us
+    facts.decode_tokens, facts.sample_gap_us = tokens + drafts, gap_us
     regions = {"step.execute": Region(1, 30), "step.sample": Region(1, HEAD_MS + own_ms)}
     if detail:
         regions["step.sample"].self_ms, regions["model.logits"] = own_ms, Region(1, HEAD_MS)
@@ -28,6 +30,13 @@ def test_the_head_is_never_put_down_to_the_options(seen_with, added_us):
         forward(extras, seen_with, 1.0 if seen_with else PLAIN_MS, detail=True)
     assert forward(extras, TOP_P, 1.0).sampling_us == pytest.approx(added_us, abs=2)
     assert forward(extras).sampling_us is None
+
+
+def test_sampling_among_drafts_is_not_plain():
+    extras = StepExtras()
+    for _ in range(16):
+        forward(extras, 0, 3.0, detail=True, drafts=24)
+    assert forward(extras, 0, 3.0, drafts=24).sampling_us == pytest.approx(3000, abs=2)
 
 
 def test_without_detail_forwards_only_prompt_logprobs_are_estimated():

@@ -155,6 +155,8 @@ def test_padding(of):
     assert result["padding"] == {"tokens": 50, "padded_tokens": 80, "waste_share": 0.375}
     assert "padding" in kinds(result)
     assert of(serve(10))["padding"] is None
+    to_a_peer = serve(10, plant=lambda s: s.metadata.update(padded_tokens=256, peer_tokens=256))
+    assert of(to_a_peer)["padding"] is None
 
 
 def test_the_slowest_steps_each_get_their_cause(tmp_path):

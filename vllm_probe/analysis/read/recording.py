@@ -54,6 +54,7 @@ SELECT run, dp_rank, pp_rank, step, phase, detail, min(time_unix_us) AS time_uni
     coalesce(max(prefill_tokens), 0) AS prefill_tokens, max(decode_context) AS decode_context,
     max(prefill_attention) AS prefill_attention, min(graph) AS graph,
     max(context_len) AS context_len, max(padded_tokens) AS padded_tokens,
+    max(peer_tokens) AS peer_tokens,
     max(forward_ms) AS forward_ms, max(gc_ms) AS gc_ms, bool_and(batch_unread) AS batch_unread
 FROM forwards GROUP BY ALL;
 CREATE TABLE first_stages AS

@@ -110,6 +110,7 @@ def section(recording: Recording) -> Section[Limits]:
         SELECT sum(tokens) AS tokens, sum(padded_tokens) AS padded_tokens,
             1 - sum(tokens) / sum(padded_tokens) AS waste_share
         FROM steps WHERE counted AND is_serving(phase) AND tokens > 0 AND padded_tokens >= tokens
+            AND peer_tokens IS NULL
         HAVING count(*) > 0"""
     if padding := next(iter(recording.database.read(Padding, query)), None):
         share, tokens = padding.waste_share, padding.padded_tokens

@@ -310,9 +310,8 @@ def _describe_step(step: Step) -> str:
     )
     if cause in ("decode", "prefill"):
         return text
-    return (
-        f"{text} {duration(sum(step.lost.values()) / 1000)} of it was {describe_step_cause(cause)}."
-    )
+    lost_ms = step.lost[step.main_part] / 1000
+    return f"{text} {duration(lost_ms)} of it was {describe_step_cause(cause)}."
 
 
 def _during(stalls: list[Stall], period: Period) -> list[Stall]:
