@@ -295,7 +295,8 @@ _REQUEST = "vllm.v1.request:Request"
 
 
 def _cause(kind: str, loss: str, *places: str, since: str = "0.10.2", fields: str = "") -> Entry:
-    entry = _add(f"The cause `{kind}`", loss, *places, releases=Releases(since), fields=fields)
+    feature, releases = f"The cause `{kind}`", Releases(since)
+    entry = _add(feature, loss, *places, releases=releases, optional=True, fields=fields)
     _CAUSES.setdefault(kind, []).append(entry)
     return entry
 
