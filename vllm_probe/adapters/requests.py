@@ -97,6 +97,8 @@ class Requests:
         self._block_tokens = exporter.engine.kv_block_tokens
         # Requests that have been in a step, and have not ended.
         self.begun = 0
+        # The steps before this one may have a request that has ended since.
+        self.next_step_at_last_end = 0
         self.open: dict[str, Followed] = {}
         self.prefilling: dict[str, Followed] = {}
         self.preempted: dict[str, Followed] = {}
@@ -257,6 +259,7 @@ class Requests:
             self.preempted.pop(request_id, None)
             self.prefilling.pop(request_id, None)
             self.ended.append(followed)
+            self.next_step_at_last_end = self._exporter.next_step
 
     def keep_ended(self, now_us: int, step: SchedulerStep | None = None) -> None:
         """`step` is the one that ended them, if any did."""

@@ -268,15 +268,14 @@ class SchedulerWatch:
                 self._note_wait(began_us, PAUSED if self._is_halted(running) else limit)
                 row = self._wait
         requests = self._requests
-        has_siblings = len(requests.families.open) < len(requests.open)
-        if row and (waiting or has_siblings or admission.unencoded or self._held()):
-            self._describe_waits(row, output.num_scheduled_tokens, has_siblings)
+        if row and (waiting or admission.unencoded or (self._has_connector and self._held())):
+            self._describe_waits(row, output.num_scheduled_tokens)
+        if row and len(requests.families.open) < len(requests.open):
+            requests.families.count_once(row, len(requests.open))
         if admission.looked_at or admission.unencoded:
             admission.clear()
 
-    def _describe_waits(
-        self, row: SchedulerStep, tokens: dict[str, int], has_siblings: bool
-    ) -> None:
+    def _describe_waits(self, row: SchedulerStep, tokens: dict[str, int]) -> None:
         """Fill in who waits for what, apart from the limit."""
         admission, requests = self._admission, self._requests
         reasons = admission.blocked(requests.running_adapters) if admission.looked_at else {}
@@ -296,8 +295,6 @@ class SchedulerWatch:
             for each in admission.unencoded
         )
         row.adapters = requests.adapters
-        if has_siblings:
-            requests.families.count_once(row, len(requests.open))
 
     def _held(self) -> int:
         """The scheduler keeps an ended request until its cache has been fetched."""
@@ -357,7 +354,9 @@ class SchedulerWatch:
 
     def _count_drafts(self, output: Any, model_output: Any, *_: Any) -> None:
         if pending := self._pending.get(getattr(output, ENGINE_BATCH, 0)):
-            count_drafts(pending[0], output, model_output, self._requests.open.keys())
+            step, requests = pending[0], self._requests
+            open_ids = requests.open if requests.next_step_at_last_end > step.step else None
+            count_drafts(step, output, model_output, open_ids)
 
     def _updated(self, output: Any, outputs: dict[int, Any], began_us: int) -> None:
         now_us, requests = perf_counter_ns() // 1000, self._requests
