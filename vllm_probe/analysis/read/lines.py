@@ -20,7 +20,7 @@ _ESCAPE = re.compile(
 )
 _RAY_REPEAT = re.compile(r" \[repeated \d+x across cluster\](?: \(Ray deduplicates logs.*)?$")
 _HEADER = (
-    r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d "
+    r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) (?P<day>\d\d-\d\d) "
     r"(?P<header>\d\d:\d\d:\d\d(?:[.,]\d+)? \[?[^\s\[\]]{1,300}:\d+)\[?\] ?"
 )
 _PREFIX = re.compile(
@@ -60,6 +60,8 @@ class LogLine:
     tp_rank: int | None = None
     # The time and the place in vLLM's header, such as `03:04:05 [core.py:12`.
     header: str | None = field(default=None, compare=False)
+    # The month and day in that header, such as `01-02`.
+    day: str | None = field(default=None, compare=False)
 
     @property
     def second_of_day(self) -> int | None:
@@ -240,7 +242,7 @@ def _take_prefixes(text: str, start: int, line: LogLine) -> int:
             line.tp_rank = int(number)
         line.process = match["daemon"] or line.process
         line.level = match["level"] or _TORCH_LEVELS.get(match["torch_level"]) or line.level
-        line.header = match["header"] or line.header
+        line.header, line.day = match["header"] or line.header, match["day"] or line.day
     return start
 
 
