@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from datetime import datetime, timezone
 
 TIME = "2026-01-02T03:04:05.123456789Z"
 
@@ -53,10 +54,121 @@ def loki_api(lines):
     return {"data": {"result": [{"stream": {"pod": "vllm-0"}, "values": values}]}}
 
 
-def grafana_csv(lines):
+def table(*rows, **dialect):
     out = io.StringIO()
-    csv.writer(out, quoting=csv.QUOTE_ALL).writerows([("Time", "Line"), *stamped(lines)])
-    return b"\xef\xbb\xbf" + out.getvalue().encode()
+    csv.writer(out, **dialect).writerows(rows)
+    return out.getvalue().encode()
+
+
+def grafana_csv(lines):
+    return b"\xef\xbb\xbf" + table(("Time", "Line"), *stamped(lines), quoting=csv.QUOTE_ALL)
+
+
+def timed(lines):
+    """With Unix times in ms, oldest first. Lines share a time, as those of a traceback do."""
+    return [(1767323045000 + 750 * (n // 3), line) for n, line in enumerate(lines)]
+
+
+def dated(ms, form="%Y-%m-%dT%H:%M:%S.%fZ"):
+    return f"{datetime.fromtimestamp(ms / 1000, timezone.utc):{form}}"
+
+
+def indented(*documents):
+    return text(json.dumps(document, indent=2) for document in documents)
+
+
+def fluent_bit(line, size=10**6):
+    *first, last = parts(line, size) or [""]
+    for tag, part in [*(("P", part) for part in first), ("F", last)]:
+        fields = {"time": TIME, "stream": "stdout", "_p": tag, "log": part}
+        yield json.dumps(fields | {"kubernetes": {"pod_name": "vllm-0"}})
+
+
+def through_fluent_bit(shape, size=10**6):
+    return lambda lines: shape([part for line in lines for part in fluent_bit(line, size)])
+
+
+def firelens(line):
+    fields = {"container_name": "/vllm", "source": "stdout", "partial_message": "true"}
+    for last, part in (("false", line[:30]), ("true", line[30:])):
+        yield json.dumps(fields | {"partial_last": last, "log": part})
+
+
+def events(lines, **more):
+    return [
+        more | {"timestamp": ms, "message": line, "ingestionTime": ms + 9}
+        for ms, line in timed(lines)
+    ]
+
+
+def get_log_events(lines):
+    return indented({"events": events(lines), "nextForwardToken": "f/1"})
+
+
+def aws_tail(lines, form="{time} ecs/vllm/0f3a {line}"):
+    return text(
+        form.format(time=dated(ms, "%Y-%m-%dT%H:%M:%S.%f+00:00"), line=line)
+        for ms, line in timed(lines)
+    )
+
+
+def insights(lines, read=str):
+    return [
+        {"@timestamp": dated(ms, "%Y-%m-%d %H:%M:%S.%f")[:-3], "@message": read(line)}
+        for ms, line in timed(lines)[::-1]
+    ]
+
+
+def insights_csv(lines):
+    return table(("@timestamp", "@message"), *(row.values() for row in insights(lines)))
+
+
+def query_results(lines):
+    rows = [[{"field": key, "value": row[key]} for key in row] for row in insights(lines)]
+    return indented({"results": rows, "status": "Complete"})
+
+
+def gcloud(lines, payload=lambda line: {"textPayload": line}):
+    """Newest first. Its times have as few digits as they need."""
+    resource = {"labels": {"container_name": "server", "pod_name": "vllm-0"}}
+    return [
+        {"insertId": f"{n:x}", "resource": resource, "severity": "ERROR", **payload(line)}
+        | {"timestamp": dated(ms).replace(".000000", "")}
+        for n, (ms, line) in enumerate(timed(lines))
+    ][::-1]
+
+
+def gcloud_csv(lines):
+    """Every other line was taken for JSON."""
+    columns = ("insertId", "jsonPayload.message", "resource.labels.pod_name", "textPayload")
+    rows = [
+        (n, line * (n % 2), "vllm-0", line * (1 - n % 2), dated(ms))
+        for n, (ms, line) in enumerate(timed(lines))
+    ]
+    return table((*columns, "timestamp"), *rows[::-1])
+
+
+def journal(lines):
+    return [
+        {"__CURSOR": "s=1", "__REALTIME_TIMESTAMP": f"{ms}000", "_HOSTNAME": "node-a"}
+        | {"MESSAGE": line, "SYSLOG_IDENTIFIER": "vllm"}
+        for ms, line in timed(lines)
+    ]
+
+
+def journal_export(entries):
+    def field(name, value):
+        if value.isprintable():
+            return f"{name}={value}\n".encode()
+        return b"%b\n%b%b\n" % (name.encode(), len(x := value.encode()).to_bytes(8, "little"), x)
+
+    return b"".join(b"".join(map(field, entry, entry.values())) + b"\n" for entry in entries)
+
+
+def journal_reversed(form):
+    return lambda lines: text(
+        f"{dated(ms, form)} node-a vllm[80]: {line}" for ms, line in timed(lines)[::-1]
+    )
 
 
 def formatted(line, prefixed):
@@ -67,8 +179,53 @@ def formatted(line, prefixed):
     return json.dumps(fields)
 
 
+# With the service's own time on each line.
+EXPORTS = {
+    "get-log-events": get_log_events,
+    "get-log-events, in pages": lambda x: indented(
+        {"events": events(x)[3:]}, {"events": []}, {"events": events(x)[:3]}
+    ),
+    "get-log-events, below its command": lambda x: b"$ aws logs\n" + get_log_events(x) + b"$ \n",
+    "get-log-events, fluent bit": through_fluent_bit(get_log_events),
+    "get-log-events, firelens": lambda x: get_log_events([p for y in x for p in firelens(y)]),
+    "get-log-events, forwarded docker": lambda lines: get_log_events(
+        [json.dumps({"log": line, "stream": "stdout"}) for line in lines]
+    ),
+    "filter-log-events on one line": lambda lines: json.dumps(
+        {"events": events(lines, logStreamName="2026/[$LATEST]a b")}
+    ).encode(),
+    "events through jq -c": lambda lines: text(map(json.dumps, events(lines)[::-1])),
+    "events through --query": lambda lines: indented(timed(lines)),
+    "aws logs tail": aws_tail,
+    "aws logs tail, fluent bit": through_fluent_bit(aws_tail),
+    "aws logs tail as json": lambda lines: aws_tail(
+        ["\n" + json.dumps({"log": line}, indent=4) for line in lines]
+    ),
+    "cloudwatch csv": lambda lines: table(("timestamp", "message"), *timed(lines)),
+    "cloudwatch csv with semicolons": lambda x: table(
+        ("timestamp", "message"), *timed(x), delimiter=";"
+    ),
+    "insights csv": insights_csv,
+    "insights csv, fluent bit in parts": through_fluent_bit(insights_csv, 70),
+    "insights json": lambda lines: indented(insights(lines)),
+    "insights json, fluent bit": through_fluent_bit(lambda x: indented(insights(x, json.loads))),
+    "get-query-results": query_results,
+    "gcloud": lambda lines: indented(gcloud(lines)),
+    "gcloud --order=asc": lambda lines: indented(gcloud(lines)[::-1]),
+    "gcloud, json payload": lambda lines: indented(
+        gcloud(lines, lambda line: {"jsonPayload": {"message": line}})
+    ),
+    "gcloud through jq -c": lambda lines: text(map(json.dumps, gcloud(lines))),
+    "gcloud csv": gcloud_csv,
+    "journalctl json-pretty": lambda lines: indented(*journal(lines)),
+    "journalctl json-pretty -r": lambda lines: indented(*journal(lines)[::-1]),
+    "journalctl json -r": lambda lines: text(map(json.dumps, journal(lines)[::-1])),
+    "journalctl export": lambda lines: journal_export(journal(lines)),
+    "journalctl export -r": lambda lines: journal_export(journal(lines)[::-1]),
+    "journalctl short-iso -r": journal_reversed("%Y-%m-%dT%H:%M:%S+00:00"),
+}
 PREFIX = r"^(\(\w+ pid=\d+\))"
-SHAPES = {
+SHAPES = EXPORTS | {
     "plain": text,
     "no last newline": lambda lines: text(lines)[:-1],
     "crlf": lambda lines: text(lines, "\r\n"),
@@ -96,6 +253,10 @@ SHAPES = {
     "journalctl": each("Jan 02 03:04:05 node-a vllm[80]: @"),
     "journalctl in French": each("févr. 02 03:04:05 node-a vllm[80]: @"),
     "journalctl short-iso": each("2026-01-02T03:04:05+0000 node-a vllm[80]: @"),
+    "journalctl -r": journal_reversed("%b %d %H:%M:%S"),
+    "journalctl short-full -r": journal_reversed("%a %Y-%m-%d %H:%M:%S UTC"),
+    "journalctl short-monotonic": each("[   12.345678] node-a vllm[80]: @"),
+    "messages through --query": lambda lines: indented(lines),
     "journalctl json": lambda lines: text(json.dumps({"MESSAGE": line}) for line in lines),
     "journalctl bytes": lambda lines: text(json.dumps({"MESSAGE": [*x.encode()]}) for x in lines),
     "logcli": lambda lines: text(f'{time} {{pod="vllm-0"}} {x}' for time, x in stamped(lines)),

@@ -147,6 +147,7 @@ FRAGMENTS = [
     *(TIME, " stdout P ", " stdout F ", HEADER, "(Worker pid=1) ", "[rank0]:", "\x1b[0m", "> "),
     *('{"log":', '{"MESSAGE":', '{"message":', '{"line":', '"timestamp":1', '"stream":"a"', "null"),
     *('{"data":{"result":[', '"values":', "[BI100_PROFILE_EVENT] ", "Time,Line", "9" * 30),
+    *('{"events":[', '"@message"', '"textPayload":', "timestamp,message", "__CURSOR=", "MESSAGE"),
     *'{}[],"\n\r\0 é',
 ]
 
@@ -154,6 +155,11 @@ FRAGMENTS = [
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=25))
 def test_any_text_reads_as_single_lines(fragments):
-    for line in parse("".join(fragments)):
+    try:
+        lines = parse("".join(fragments))
+    except InputError as error:
+        assert "cut short or damaged" in str(error)
+        return
+    for line in lines:
         assert line.text.strip()
         assert not set(line.text) & {"\n", "\r"}

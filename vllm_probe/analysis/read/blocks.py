@@ -147,15 +147,19 @@ def first_bytes(path: Path) -> bytes:
 
 
 def read_blocks(
-    path: Path | str, damage: Damage, advance: Callable[[int], None] = lambda _: None
+    path: Path | str,
+    damage: Damage,
+    advance: Callable[[int], None] = lambda _: None,
+    convert: Callable[[Iterator[bytes]], Iterator[bytes]] = iter,
 ) -> Iterator[bytes]:
     """UTF-8 blocks that each end with a newline. An overlong line is left as an empty one.
 
-    `advance` is told how many more bytes of the file have been read.
+    `advance` is told how many more bytes of the file have been read. `convert` gets the text
+    before it is cut into lines.
     """
     held: list[bytes] = []
     held_bytes = 0
-    for data in read_chunks(path, damage, advance):
+    for data in convert(read_chunks(path, damage, advance)):
         first = data.find(b"\n")
         held_bytes += len(data) if first < 0 else first
         overlong = held_bytes > MAX_LINE_BYTES

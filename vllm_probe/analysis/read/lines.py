@@ -1,16 +1,16 @@
 """The one log reader: a saved log, in any shape, as the lines that the server wrote."""
 
-import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_probe.analysis.read.blocks import MAX_LINE_BYTES, Damage, read_blocks
-from vllm_probe.analysis.read.log_wrappers import Collected, Unwrapper, json_value, loki_entries
+from vllm_probe.analysis.read.blocks import Damage, read_blocks
+from vllm_probe.analysis.read.errors import name_of
+from vllm_probe.analysis.read.log_exports import Converter
+from vllm_probe.analysis.read.log_wrappers import Collected, Unwrapper, json_value
 
 EVENT_TAG = "[BI100_PROFILE_EVENT] "
 
@@ -40,15 +40,14 @@ _NEXT_MESSAGE = re.compile(
 )
 _TP_RANK = re.compile(r"(?:[_ ]TP| rank=)(\d{1,6})")
 _TORCH_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
-_JSON_STARTS = ("{", "[")
-_CSV_HEADER = re.compile(r'(?:[^,\s]+,)*"?Line"?(?:,[^,]+)*')
 
 
 @dataclass(slots=True)
 class LogLine:
     # The message, with its indentation, and without colours, wrappers, prefixes and header.
     text: str
-    # The line of the file on which it began, from 1.
+    # The line of the file on which it began, from 1. If `Log.is_document()`, the line of the
+    # plain log that the file stands for, so that numbers always rise.
     number: int
     level: str | None = None
     # The pod or container; from journald, the host and unit.
@@ -62,6 +61,8 @@ class LogLine:
     header: str | None = field(default=None, compare=False)
     # The month and day in that header, such as `01-02`.
     day: str | None = field(default=None, compare=False)
+    # From a collector's time, which may be in another zone than the header's.
+    year: int | None = field(default=None, compare=False)
 
     @property
     def second_of_day(self) -> int | None:
@@ -81,8 +82,11 @@ class Excerpt(NamedTuple):
 class Log:
     """A file, a .gz, `-` for standard input, or bytes already in memory. It can be read once.
 
+    A service's export, or a log that runs newest first, is first turned into a plain log. `head`
+    and a prefilter get that log's bytes.
+
     What cannot be read is counted in `damage`, and `advance` is told each time how many more
-    bytes have been read. Reading raises InputError if the file cannot be opened.
+    bytes have been read. Reading raises InputError if the file cannot be opened or converted.
     """
 
     def __init__(
@@ -92,10 +96,12 @@ class Log:
         advance: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.damage = Damage() if damage is None else damage
+        name = "The log" if isinstance(source, bytes) else name_of(source)
+        self._converter = Converter(name, self.damage)
         self._blocks: Iterator[bytes] = (
-            iter([source])
+            self._converter.convert(iter([source]))
             if isinstance(source, bytes)
-            else read_blocks(source, self.damage, advance)
+            else read_blocks(source, self.damage, advance, self._converter.convert)
         )
         self._head = b""
         self._unwrapper = Unwrapper(self.damage)
@@ -112,9 +118,9 @@ class Log:
         return self._head
 
     def is_document(self) -> bool:
-        """Whether it is one indented JSON document or a CSV table, which need every line."""
-        first = self.head(1).partition(b"\n")[0].decode(errors="replace").removesuffix("\r")
-        return first in _JSON_STARTS or _is_csv_header(first)
+        """Whether it is a service's export or runs newest first, and so is held in memory."""
+        self.head(1)
+        return self._converter.converted
 
     def lines(
         self, prefilter: Callable[[Iterable[bytes]], Iterable[bytes | Excerpt]] = iter
@@ -124,12 +130,13 @@ class Log:
         `prefilter` gets the raw bytes first, in blocks of whole lines, and yields those to parse.
         """
         texts = _numbered(prefilter(chain(filter(None, [self._head]), self._blocks)))
-        for line in _oldest_first(_unwrapped(_physical(texts), self._unwrapper)):
+        for line in _unwrapped(texts, self._unwrapper):
             for text in line.text.split("\r"):
                 if "across cluster]" in text:
                     text, repeats = _RAY_REPEAT.subn("", text)
                     self.damage.repeated_by_ray += repeats
-                yield from _messages(text, LogLine("", line.number, source=line.source))
+                outer = LogLine("", line.number, source=line.source, year=line.year)
+                yield from _messages(text, outer)
 
 
 def _numbered(blocks: Iterable[bytes | Excerpt]) -> Iterator[tuple[int, str]]:
@@ -145,61 +152,16 @@ def _numbered(blocks: Iterable[bytes | Excerpt]) -> Iterator[tuple[int, str]]:
                 first += 1
 
 
-def _is_csv_header(text: str) -> bool:
-    return len(text) < 1000 and "," in text and bool(_CSV_HEADER.fullmatch(text))
-
-
-def _physical(texts: Iterator[tuple[int, str]]) -> Iterator[Collected]:
-    """The file's lines; or those inside it, if it is one indented JSON document or a CSV table."""
-    head = [next(texts, (1, ""))]
-    if head[0][1] in _JSON_STARTS:
-        length = 0
-        while length <= MAX_LINE_BYTES and (numbered := next(texts, None)) is not None:
-            head.append(numbered)
-            length += len(numbered[1]) + 1
-        document = json_value("\n".join(text for _, text in head))
-        if (entries := loki_entries(document, 1)) is not None:
-            yield from entries
-            return
-    elif _is_csv_header(head[0][1]):
-        csv.field_size_limit(MAX_LINE_BYTES)
-        rows = csv.DictReader(text.replace("\r", "\n") + "\n" for _, text in chain(head, texts))
-        # After an error it is not a table after all, and what is left is read as lines.
-        with suppress(csv.Error):
-            for row in rows:
-                time = row.get("tsNs") or row.get("Time")
-                for text in (row["Line"] or "").split("\n"):
-                    yield Collected(text, row.get("pod"), rows.line_num, time)
-        head = []
-    for number, text in chain(head, texts):
-        yield Collected(text, None, number)
-
-
-def _unwrapped(lines: Iterable[Collected], unwrapper: Unwrapper) -> Iterator[Collected]:
-    for line in lines:
+def _unwrapped(texts: Iterable[tuple[int, str]], unwrapper: Unwrapper) -> Iterator[Collected]:
+    for number, text in texts:
         # Compose and stern colour their own prefixes.
-        if line.text.startswith("\x1b"):
-            line = line._replace(text=_ESCAPE.sub("", line.text))
+        if text.startswith("\x1b"):
+            text = _ESCAPE.sub("", text)
         # A copy from k9s has the sides of its window.
-        elif line.text.startswith("│"):
-            line = line._replace(text=line.text.strip("│").removeprefix(" "))
-        yield from unwrapper.feed(line)
+        elif text.startswith("│"):
+            text = text.strip("│").removeprefix(" ")
+        yield from unwrapper.feed(Collected(text, None, number))
     yield from unwrapper.finish()
-
-
-def _oldest_first(lines: Iterator[Collected]) -> Iterator[Collected]:
-    """Reverse a Loki listing that runs backwards. Only such a listing is held in memory."""
-    held: list[Collected] = []
-    for line in lines:
-        if line.loki_time is None:
-            yield line
-            continue
-        held.append(line)
-        if line.loki_time > (held[0].loki_time or ""):
-            break
-    if held and (held[-1].loki_time or "") < (held[0].loki_time or ""):
-        held.reverse()
-    yield from chain(held, lines)
 
 
 def _messages(text: str, outer: LogLine, nested: bool = False) -> Iterator[LogLine]:

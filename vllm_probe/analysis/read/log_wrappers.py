@@ -1,4 +1,4 @@
-"""Undo what log collectors wrap around a line: Docker, CRI, kubectl, journald and Loki."""
+"""Undo what log collectors wrap around a line: Docker, CRI, kubectl, Fluent Bit and others."""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 from vllm_probe.analysis.read.blocks import MAX_LINE_BYTES, Damage
+from vllm_probe.analysis.read.log_entries import LOKI_LABELS, entry_of, field_at
 
 _TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _WRAPPER = re.compile(
     rf"""
       {_TIME}\ (?P<stream>stdout|stderr)\ (?P<part>[PF])(?:\ |$)
-    | (?P<loki_time>{_TIME})\ +\{{(?P<labels>(?:\w+="(?:[^"\\]|\\.)*"(?:,\ ?)?)*)\}}(?:\ +|$)
-    | (?:{_TIME}|[^\s\[(]{{1,10}}\ +\d\d?\ \d\d:\d\d:\d\d(?:\.\d+)?)
+    | {_TIME}\ +\{{(?P<labels>(?:\w+="(?:[^"\\]|\\.)*"(?:,\ ?)?)*)\}}(?:\ +|$)
+    | (?:{_TIME}|[^\s\[(]{{1,10}}\ +(?:\d\d?\ \d\d:\d\d:\d\d(?:\.\d+)?|{_TIME}\ \S{{1,6}})
+        |\d{{10}}\.\d{{6}}|\[\ *\d+\.\d{{6}}\])
         \ (?P<host>[\w.-]+)\ (?P<unit>[\w.@/-]+(?=\[\d+\])|kernel)(?:\[\d+\])?:(?:\ |$)
     | {_TIME}\ \|\ [A-Z]+\ *\|\ [\w.]+\ \|(?:\ |$)
     | (?:{_TIME}|\[{_TIME}\])(?:\s|$)
@@ -25,7 +27,9 @@ _WRAPPER = re.compile(
 )
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _BLOB = re.compile(r"\[[\d.]+[KMG]?B? blob data\]")
-_SOURCE_LABELS = ("namespace", "pod", "container", "host", "instance", "service_name", "filename")
+_YEAR = re.compile(r"\[?(\d{4})-")
+# Docker splits a line at 16 KiB. This counts characters, so it is a little less.
+_DOCKER_PART = 16_000
 # Wrappers nest, but not this deep.
 _MAX_DEPTH = 8
 
@@ -34,8 +38,7 @@ class Collected(NamedTuple):
     text: str
     source: str | None
     number: int
-    # Loki's time for the line; Loki lists the newest first unless told otherwise.
-    loki_time: str | None = None
+    year: int | None = None
 
 
 def json_value(text: str | bytes) -> Any:
@@ -46,32 +49,24 @@ def json_value(text: str | bytes) -> Any:
         return None
 
 
-def _labelled(labels: Any) -> str | None:
-    if not isinstance(labels, dict):
-        return None
-    return "/".join(str(labels[key]) for key in _SOURCE_LABELS if key in labels) or None
+def _labelled(labels: str) -> str:
+    found = dict(_LABEL.findall(labels))
+    return "/".join(found[key] for key in LOKI_LABELS if key in found)
 
 
-def loki_entries(document: Any, number: int) -> list[Collected] | None:
-    """The lines of a Loki API response or a Grafana download, oldest first; else None."""
-    try:
-        if isinstance(document, list):
-            entries = [
-                (str(row["timestamp"]), _labelled(row.get("fields")), row["line"])
-                for row in document
-            ]
-        else:
-            entries = [
-                (str(value[0]), _labelled(stream["stream"]), value[1])
-                for stream in document["data"]["result"]
-                for value in stream["values"]
-            ]
-    except (LookupError, TypeError):
-        return None
-    if entries and entries[0][0] > entries[-1][0]:
-        entries.reverse()
-    entries.sort(key=lambda entry: entry[0])
-    return [Collected(str(text), source, number) for _, source, text in entries]
+def _year(text: str, start: int = 0) -> int | None:
+    return int(match[1]) if (match := _YEAR.match(text, start)) else None
+
+
+def _is_last_part(text: str, fields: dict[str, Any], forwarded: bool) -> bool:
+    """Whether the `log` of Docker's or Fluent Bit's JSON ends a line."""
+    if tag := fields.get("_p") or fields.get("logtag"):
+        return bool(tag != "P")
+    if "partial_last" in fields:
+        return bool(fields["partial_last"] != "false")
+    # Docker leaves the newline off all parts but the last. A forwarder may take it off that too.
+    as_docker_wrote = not forwarded and "stream" in fields and "kubernetes" not in fields
+    return text.endswith("\n") or not (as_docker_wrote or len(text) >= _DOCKER_PART)
 
 
 class Unwrapper:
@@ -86,26 +81,26 @@ class Unwrapper:
         return bool(self._parts)
 
     def feed(self, line: Collected, depth: int = 0) -> Iterator[Collected]:
-        text, source, number, loki_time = line
+        text, source, number, year = line
         start = 0
         while match := _WRAPPER.match(text, start):
+            year = year or _year(text, start)
             start = match.end()
             if match["part"]:
-                part = Collected(text[start:], source, number, loki_time)
+                part = Collected(text[start:], source, number, year)
                 yield from self._join(part, match["stream"], match["part"] == "F", depth)
                 return
-            if match["loki_time"]:
-                loki_time = match["loki_time"]
-                source = _labelled(dict(_LABEL.findall(match["labels"]))) or source
+            if match["labels"]:
+                source = _labelled(match["labels"]) or source
             elif match["host"]:
                 source = f"{match['host']}/{match['unit']}"
             else:
                 source = match["pod"] or match["container"] or source
-        line = Collected(text[start:], source, number, loki_time)
+        line = Collected(text[start:], source, number, year)
         if _BLOB.fullmatch(line.text):
             self.damage.hidden_by_journal += 1
-        elif line.text.startswith(("{", "[{")):
-            yield from self._from_json(line, depth)
+        elif line.text.startswith("{"):
+            yield from self._from_json(line, depth, forwarded=bool(start or depth))
         else:
             yield line
 
@@ -134,27 +129,19 @@ class Unwrapper:
         else:
             yield from self._inner(first._replace(text="".join(texts)), depth)
 
-    def _from_json(self, line: Collected, depth: int) -> Iterator[Collected]:
-        value = json_value(line.text)
-        match value:
-            case {"log": str(text), "kubernetes": {"pod_name": str(pod)}}:
-                yield from self._inner(line._replace(text=text, source=pod), depth)
-            case {"log": str(text), "stream": str(stream)}:
-                yield from self._join(line._replace(text=text), stream, text.endswith("\n"), depth)
-            case {"MESSAGE": None}:
-                self.damage.hidden_by_journal += 1
-            case {"MESSAGE": str() | list() as message}:
-                if isinstance(message, list):
-                    octets = bytes(n & 255 for n in message if isinstance(n, int))
-                    message = octets.decode(errors="replace")
-                names = [value.get(key) for key in ("_HOSTNAME", "SYSLOG_IDENTIFIER")]
-                source = "/".join(str(name) for name in names if name) or line.source
-                yield from self._inner(line._replace(text=message, source=source), depth)
-            case {"line": str(text), "timestamp": time}:
-                source = _labelled(value.get("labels")) or line.source
-                yield from self._inner(Collected(text, source, line.number, str(time)), depth)
-            case _ if (entries := loki_entries(value, line.number)) is not None:
-                for entry in entries:
-                    yield from self._inner(entry, depth)
+    def _from_json(self, line: Collected, depth: int, forwarded: bool) -> Iterator[Collected]:
+        match value := json_value(line.text):
+            case {"log": str(text)} | {"message": str(text), "logtag": _}:
+                source = field_at(value, "kubernetes.pod_name") or line.source
+                source = source or value.get("container_name")
+                year = line.year or _year(str(value.get("time")))
+                part = Collected(text, str(source) if source else None, line.number, year)
+                stream = str(value.get("stream") or value.get("source"))
+                yield from self._join(part, stream, _is_last_part(text, value, forwarded), depth)
+            case dict() if entry := entry_of(value):
+                self.damage.hidden_by_journal += entry.text is None
+                year = time.year if (time := entry.utc) else line.year
+                inner = Collected(entry.text or "", entry.source or line.source, line.number, year)
+                yield from self._inner(inner, depth)
             case _:
                 yield line

@@ -66,7 +66,8 @@ class RecordFinder:
     ) -> None:
         log = Log(path, self.damage, advance)
         bare = self.file_writer(file, folder)
-        quick_pass = partial(self._quick_pass, log, ".jsonl" in path.suffixes, file, bare)
+        named_jsonl = ".jsonl" in path.suffixes and not log.is_document()
+        quick_pass = partial(self._quick_pass, log, named_jsonl, file, bare)
         for line in log.lines(quick_pass):
             self._emit_from(line, file, bare)
         if any(writer.logged for writer in islice(self.writers, bare, None)):
@@ -157,7 +158,7 @@ class RecordFinder:
 
     def _opening_after(self, file: int, head: bytes) -> bytes | None:
         """How to mark a record that follows `head`, or None if it needs the full reader."""
-        # JSON, CSV and Loki lines are escaped or out of order, and CRI's P is a part.
+        # JSON is escaped, and CRI's P is a part.
         if re.search(rb'[{"]|std(?:out|err) P ', head):
             return None
         lines = list(Log(head + _RECORD_START + b"}").lines())
