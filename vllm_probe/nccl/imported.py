@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,10 +18,14 @@ _LAUNCHER_TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:|^\s*\d+: |\[\d+\](?=[ 
 _RANK = re.compile(
     r"Rank +(\d{1,6}) (?: *Group +\d+ )? *Pid +\d+ on +(\S+) device +\d+ \[\S+\] (.*)"
 )
-_ROW = re.compile(r" *\d{1,15}\s+\d+\s+[a-z]\w*(?:\s|$)")
+_COLUMNS = re.compile(r"^[# ]*size\s+count\s.*\bbusbw\b")
+_ROW = re.compile(r"^ *\d{1,15}\s+\d+\s+[a-z]\w*(?:\s|$)")
 _COLLECTIVE = re.compile(r"Collective test starting: (\w+)")
+_SETTINGS = re.compile(r"\bnThread \d+ nGpus \d")
 _FAILED = re.compile(r"Out of bounds values *: *[1-9]")
 _ERROR = re.compile(r"Test (?:(?:NCCL|CUDA|HIP) )?(?:failure|timeout) .*")
+# A run's parts, in the order that they are printed. Any may have been left out.
+_PARTS = (_COLLECTIVE, _SETTINGS, _RANK, _COLUMNS, _ROW, re.compile("Out of bounds values"))
 _FIGURES = ["time", "algbw", "busbw", "#wrong"]
 _NOT_ALL_REDUCE = "this is the output of another collective. Run all_reduce_perf."
 # Bandwidths are printed with two decimals, which is too coarse below this.
@@ -48,34 +52,79 @@ class Output:
     error: str | None = None
     # The numbers of lines that began as a row and could not be read.
     skipped: list[int] = field(default_factory=list)
+    # Whether it says that it is an all-reduce, and whether it shows itself to be something else.
+    is_named: bool = False
+    is_other: bool = False
+    # What went wrong in the file's other runs.
+    other_failure: str | None = None
 
 
 def parse(lines: Iterable[tuple[int, str]]) -> Output:
-    """Read numbered lines of output. Raises ValueError for anything but one all-reduce run."""
+    """Read numbered lines of output. Raises ValueError unless they hold one all-reduce run."""
+    runs = {run[0][0]: _parse_run(run) for run in _runs(lines)}
+    candidates = {number: run for number, run in runs.items() if not run.is_other}
+    known = [
+        number for number, run in candidates.items() if run.rows or (run.is_named and run.error)
+    ]
+    # A run that failed before its first row may not have said what it was.
+    failed = [number for number, run in candidates.items() if run.error]
+    if len(known) > 1:
+        raise ValueError(f"a second run begins on line {known[1]}. Give one at a time.")
+    if known or failed:
+        output = runs.pop((known or failed)[0])
+        failures = (
+            run.error or "wrong values." for run in runs.values() if run.error or run.failed
+        )
+        return replace(output, other_failure=next(failures, None))
+    if skipped := [number for run in candidates.values() for number in run.skipped]:
+        raise ValueError(
+            f"line {skipped[0]} begins as a row of all_reduce_perf, but neither it nor "
+            "any other is whole. Save the output unchanged, with NCCL_DEBUG unset."
+        )
+    if len(candidates) < len(runs):
+        raise ValueError(_NOT_ALL_REDUCE)
+    raise ValueError("it holds no row of all_reduce_perf's table.")
+
+
+def _runs(lines: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+    """The lines that matter, a run at a time. A run ends where an earlier part comes again."""
+    run: list[tuple[int, str]] = []
+    reached = 0
+    for number, line in lines:
+        line = _LAUNCHER_TAG.sub("", line[:1000])
+        part = next((n for n, pattern in enumerate(_PARTS) if pattern.search(line)), None)
+        if part is not None:
+            # Ranks print their lines at once, so those may come late.
+            opens = _PARTS[part] in (_COLLECTIVE, _SETTINGS)
+            if run and (part <= reached if opens else part < reached >= _PARTS.index(_ROW)):
+                yield run
+                run = []
+            reached = part
+        if part is not None or _ERROR.search(line):
+            run.append((number, line))
+    if run:
+        yield run
+
+
+def _parse_run(lines: list[tuple[int, str]]) -> Output:
     output = Output()
     columns: list[str] | None = None
     out_of_place_only: list[_Row] = []
     for number, line in lines:
-        line = _LAUNCHER_TAG.sub("", line[:1000])
         words = line.lstrip("# ").split()
-        if words[:2] == ["size", "count"] and "busbw" in words:
-            if output.rows:
-                raise ValueError(f"a second run begins on line {number}. Give one at a time.")
+        if _COLUMNS.search(line):
             columns = ["time" if word == "cputime" else word for word in words]
         elif rank := _RANK.search(line):
             output.ranks[int(rank[1])] = Rank(host=rank[2], gpu=rank[3].strip())
-        elif (name := _COLLECTIVE.search(line)) and not name[1].startswith("all_reduce"):
-            raise ValueError(_NOT_ALL_REDUCE)
+        elif name := _COLLECTIVE.search(line):
+            output.is_named = name[1].startswith("all_reduce")
+            output.is_other = not output.is_named
         elif error := _ERROR.search(line):
             output.error = output.error or error[0].strip()
         elif _FAILED.search(line):
             output.failed = True
         elif _ROW.match(line):
-            # Only all_reduce_perf's rows have both an operator and no root.
-            if words[3:4] == ["none"] or (
-                columns and "root" in columns and words[4:5] and words[4].isdigit()
-            ):
-                raise ValueError(_NOT_ALL_REDUCE)
+            output.is_other |= _is_other_row(words, columns or _usual_columns(words))
             row = _row(words, columns or _usual_columns(words))
             if row is None:
                 output.skipped.append(number)
@@ -86,20 +135,35 @@ def parse(lines: Iterable[tuple[int, str]]) -> Output:
     # A changed tool prints only these. A single such row is more likely a whole one, cut.
     if not output.rows and len(out_of_place_only) == len(output.skipped) > 1:
         output.rows, output.skipped = out_of_place_only, []
-    if output.error:
-        return output
-    if not output.rows and output.skipped:
-        raise ValueError(
-            f"line {output.skipped[0]} begins as a row of all_reduce_perf, but neither it nor "
-            "any other is whole. Save the output unchanged, with NCCL_DEBUG unset."
-        )
-    if not output.rows:
-        raise ValueError("it holds no row of all_reduce_perf's table.")
+    output.is_other |= _has_other_bus_factor(output)
     return output
+
+
+def _is_other_row(words: list[str], columns: list[str]) -> bool:
+    """An all-reduce has an operator and no root. Unlike sendrecv, it checks both placements."""
+    cells = list(zip(columns, words, strict=False))
+    wrong = [word for name, word in cells if name == "#wrong"]
+    return (
+        ("redop", "none") in cells
+        or any(name == "root" and word.isdigit() for name, word in cells)
+        or (wrong[1:] == ["N/A"] and wrong[0].isdigit())
+    )
+
+
+def _has_other_bus_factor(output: Output) -> bool:
+    """busbw / algbw is 2(n-1)/n for an all-reduce of n ranks, and at most 1 for the others."""
+    fastest = max(output.rows, key=lambda row: row.algbw, default=None)
+    if fastest is None or fastest.algbw < _PRECISE_GB_PER_SEC:
+        return False
+    return 0 < fastest.busbw / fastest.algbw < (1.1 if len(output.ranks) > 2 else 0.97)
 
 
 def grade_output(output: Output, gpu: str | None, link: Link) -> Check:
     """Grade parsed output. If `gpu` is None, it is taken from the output's list of devices."""
+    if output.other_failure:
+        check = grade_output(replace(output, other_failure=None), gpu, link)
+        check.reason += f" Another run failed, and is not graded: {output.other_failure}"
+        return check
     ranks = [rank for _, rank in sorted(output.ranks.items())]
     gpu = gpu or (ranks[0].gpu if ranks else None)
     if output.error:
@@ -159,8 +223,6 @@ def _world_size(output: Output) -> int:
     factor = fastest.busbw / fastest.algbw
     if factor == 0:
         return 1
-    if factor < 0.97 or (factor < 1.1 and listed > 2):
-        raise ValueError(_NOT_ALL_REDUCE)
     implied = round(2 / max(2 - factor, 0.001))
     return listed if math.isclose(listed, implied, rel_tol=0.25) else max(listed, implied)
 

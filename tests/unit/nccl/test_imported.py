@@ -147,6 +147,57 @@ def test_a_failed_test_is_major_and_quotes_its_error(before, error):
     assert graded(text)["sizes"] == (graded(SAMPLE)["sizes"] if before else [])
 
 
+def other(name, redop="none", root="-1", factor=7 / 8, in_place="0"):
+    """Another collective's run, slow enough to be MAJOR if it were graded."""
+
+    def row(w):
+        algbw = float(w[6]) / 4
+        figures = [w[5], f"{algbw:.2f}", f"{algbw * factor:.2f}"]
+        return [*w[:3], redop, root, *figures, "0", *figures, in_place]
+
+    return f"# Collective test starting: {name}_perf\n{rewrite(row)}\n"
+
+
+OTHERS = [
+    other("all_gather"),
+    other("reduce_scatter", "sum"),
+    other("reduce", "sum", root="0", factor=1),
+    other("sendrecv", "sum", factor=1, in_place="N/A"),
+]
+NAMED = "# Collective test starting: all_reduce_perf_mpi\n" + SAMPLE
+ERROR = "node-a: Test NCCL failure common.cu:1 'internal error'\n"
+
+
+@pytest.mark.parametrize("left_out", ["^$", ".*Collective.*", ".*(Collective|nThread|Rank).*"])
+@pytest.mark.parametrize("place", [0, 2, 4])
+def test_the_all_reduce_is_found_among_other_collectives(place, left_out):
+    def check(*runs):
+        return graded(re.sub(left_out, "", "".join(runs)), "--gpu", "a100")
+
+    assert check(*OTHERS[:place], NAMED, *OTHERS[place:]) == check(NAMED)
+    assert check(NAMED)["status"] == "OK"
+
+
+@pytest.mark.parametrize(
+    ("failed", "quoted"),
+    [
+        (OTHERS[0] + ERROR, "internal error"),
+        ("# Collective test starting: alltoall_perf\n" + ERROR, "internal error"),
+        ("# nThread 1 nGpus 8\n" + ERROR, "internal error"),
+        (OTHERS[0].replace("0 OK", "2 FAILED"), "wrong values"),
+    ],
+)
+def test_another_collective_s_failure_is_told_and_not_graded(failed, quoted):
+    for check in (graded(failed + NAMED), graded(NAMED + failed)):
+        assert (check["status"], check["sizes"]) == ("OK", graded(SAMPLE)["sizes"])
+        assert quoted in check["reason"]
+
+
+def test_an_all_reduce_that_failed_among_other_collectives_is_major():
+    failed = "# Collective test starting: all_reduce_perf\n" + ERROR
+    assert graded(OTHERS[0] + failed + OTHERS[1])["status"] == "MAJOR"
+
+
 def test_rows_with_no_in_place_columns():
     assert graded(rewrite(lambda words: words[:9]))["sizes"] == graded(SAMPLE)["sizes"]
 
@@ -163,6 +214,9 @@ def test_a_torn_row_is_skipped_aloud():
         ("", "nvlink", "no row"),
         (SAMPLE, "ethernet", "--link nvlink"),
         (SAMPLE * 2, "nvlink", "second run"),
+        (NAMED + OTHERS[0] + NAMED, "nvlink", "second run"),
+        (NAMED + NAMED.partition("\n")[0] + "\n" + ERROR, "nvlink", "second run"),
+        ("".join(OTHERS), "nvlink", "another collective"),
         (SHAPES["rows alone"], "nvlink", "Give --gpu"),
         (SAMPLE.replace(" sum ", " none "), "nvlink", "another collective"),
         (SAMPLE.replace(" -1 ", " 0 "), "nvlink", "another collective"),
