@@ -8,7 +8,9 @@ from typing import Any
 
 from vllm_probe.crash.chain import innermost_frames
 from vllm_probe.crash.classify import telling_line
+from vllm_probe.crash.cures import advice_for
 from vllm_probe.crash.diagnosis import diagnose_bundle
+from vllm_probe.crash.origin import origin_of, spelled
 from vllm_probe.redact.redactor import redact_secrets
 from vllm_probe.stacks import shorten
 
@@ -115,7 +117,11 @@ def tagged(bundle: Mapping[str, Any]) -> str:
 
 def _first_advice(bundle: Mapping[str, Any]) -> str:
     diagnosis, _, settings = diagnose_bundle(bundle)
-    return next(iter(diagnosis.advice(settings)), "") if diagnosis else ""
+    error = bundle["error"]
+    message = f"{error['type']}: {error['message']}"
+    frames = spelled(frame for frame, _ in innermost_frames(error.get("traceback") or []))
+    advice = advice_for(diagnosis, error["kind"], message, origin_of(frames, message), settings)
+    return next(iter(advice), "")
 
 
 def _unread(bundle: dict[str, Any]) -> Any:

@@ -1,21 +1,18 @@
-"""Finds an error's entry in the table of causes, and words that entry's advice for this server."""
+"""Finds an error's entry in the table of causes."""
 
-import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from string import Formatter
 from typing import Any
 
 from vllm_probe.crash.causes import CAUSES
 from vllm_probe.crash.causes.cause import Cause
+from vllm_probe.crash.facts import Settings, memory_facts, worded
+from vllm_probe.crash.origin import spelled
 from vllm_probe.crash.stages import Stage, stage_of_frames, stage_of_phase
-from vllm_probe.formats.releases import names_in, release_has, release_of
 from vllm_probe.stacks import parse_frame
-
-# vLLM's settings under launch.json's names, with `version` and `on_cpu` where those are known.
-Settings = Mapping[str, Any]
 
 # No cause is named later than this in a message, and it bounds the patterns' time.
 _MATCHED_CHARACTERS = 4_000
@@ -30,20 +27,12 @@ class Diagnosis:
     text: str
     facts: dict[str, str] = field(default_factory=dict)
 
+    def meaning(self) -> str:
+        return self.cause.sentence.format_map(defaultdict(lambda: "?", self.facts))
+
     def advice(self, settings: Settings) -> list[str]:
-        on_cpu = bool(settings.get("on_cpu"))
-        facts = self.facts | _worked_out(self.facts, on_cpu)
-        facts |= {} if on_cpu else _cache_size_facts(settings)
-        # The error itself shows that the server has what it names.
-        return [
-            worded
-            for sentence in self.cause.advice
-            if all(
-                release_has(settings.get("version"), n) or n in self.text
-                for n in names_in(sentence)
-            )
-            and (worded := _filled(sentence, facts, settings))
-        ]
+        """Only the entry's own. cures.py adds what the message and the frames suggest."""
+        return worded(self.cause.advice, self.facts, settings, self.text)
 
 
 def diagnose_error(
@@ -53,6 +42,7 @@ def diagnose_error(
     stage: Stage | None = None,
     signal: int | None = None,
     frames: Sequence[str] = (),
+    settings: Settings | None = None,
     by_wording: bool = False,
 ) -> Diagnosis | None:
     """`texts` are the messages of a chain of exceptions, innermost first.
@@ -60,11 +50,14 @@ def diagnose_error(
     None for an unknown error. With `by_wording`, its kind alone does not make it a known one.
     """
     flat = [" ".join(text[:_MATCHED_CHARACTERS].split()) for text in texts]
+    figures = memory_facts(" ".join(flat), settings or {}) if kind == "oom" else {}
     for cause in CAUSES:
         if not _applies(cause, kind, stage, signal, frames):
             continue
+        if cause.fact and cause.fact not in figures:
+            continue
         if not (cause.patterns or by_wording):
-            return Diagnosis(cause, "")
+            return Diagnosis(cause, "", figures)
         # An outer exception usually says it more plainly.
         for text, line in zip(reversed(texts), reversed(flat), strict=True):
             if found := [m for rule in _rules(cause.patterns) if (m := rule.search(line))]:
@@ -77,7 +70,7 @@ def diagnose_bundle(bundle: Mapping[str, Any]) -> tuple[Diagnosis | None, Stage 
     """A crash bundle's cause and stage, and its server's settings. Only `error` must be there."""
     error, process = bundle["error"], bundle.get("process") or {}
     lines = [line for text in error.get("traceback") or () for line in text.splitlines()]
-    frames = [f"{f.file}:{f.line} in {f.function}" for f in map(parse_frame, lines) if f]
+    frames = spelled(filter(None, map(parse_frame, lines)))
     # The traceback has the messages of the inner exceptions, at its left edge.
     inner = "\n".join(line for line in lines if not line.startswith((" ", "Traceback")))
     phase = process.get("startup_phase")
@@ -120,50 +113,3 @@ def _applies(
 @cache
 def _rules(patterns: str) -> list[re.Pattern[str]]:
     return [re.compile(line.strip(), re.IGNORECASE) for line in patterns.splitlines()]
-
-
-def _worked_out(facts: Mapping[str, str], on_cpu: bool) -> dict[str, str]:
-    more = {"cpu" if on_cpu else "gpu": ""}
-    if "cache_tokens" not in facts:
-        more["no_cache_tokens"] = ""
-    if heads := int(facts.get("heads", "0")[:4]):
-        more["divisors"] = ", ".join(str(n) for n in range(1, 17) if heads % n == 0)
-    try:
-        # A little under what is free, since starting takes some too.
-        share = math.floor(100 * float(facts["free_gib"]) / float(facts["total_gib"]) - 2) / 100
-    except (KeyError, ValueError, ArithmeticError):
-        return more
-    return more | ({"fitting_utilization": f"{share:.2f}"} if share >= 0.1 else {})
-
-
-def _cache_size_facts(settings: Settings) -> dict[str, str]:
-    """Which changes to the size of a GPU's KV cache are open to this server."""
-    for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes"):
-        if size := settings.get(name):
-            return {"cache_size_flag": f"--{name.replace('_', '-')} (now {size})"}
-    release = release_of(settings.get("version"))
-    # Where vLLM measures the free memory, it takes all of it unless the flag is set, so that 0.95
-    # would shrink the cache. None if neither the settings nor the release tell.
-    by_release = None if release == release_of(None) else release >= (0, 34)
-    measures = settings.get("enable_extensible_kv_cache", by_release)
-    given = re.fullmatch(r"0?\.\d+|1(\.0*)?", str(settings.get("gpu_memory_utilization")))
-    if not given:
-        facts = {"below_default": "0.95" if measures else "0.85"}
-        return (
-            facts if measures else facts | {"may_be_set" if measures is None else "can_raise": ""}
-        )
-    share = float(given[0])
-    facts = {"lower_utilization": f"{share - 0.05:.2f}"} if share > 0.1 else {}
-    if share < (1 if measures else 0.95):
-        facts["can_leave_out" if measures else "can_raise"] = ""
-    return facts
-
-
-def _filled(sentence: str, facts: Mapping[str, str], settings: Settings) -> str | None:
-    parts: list[str] = []
-    for text, name, style, _ in Formatter().parse(sentence):
-        value = (settings if style == "now" else facts).get(name or "")
-        if name and value is None and style != "now":
-            return None
-        parts += text, "" if value is None else f" (now {value})" if style else str(value)
-    return "".join(parts)

@@ -137,7 +137,8 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
     if bundle.event == "error" and bundle.error.kind == "other":
         text = f"{bundle.error.type}: {bundle.error.message}".strip()[:MAX_EVIDENCE]
     finding = finding_of(bundle.error.kind, text, process, path, bundle.exit_signal)
-    finding = finding.diagnosed(diagnosis, stage, settings)
+    frames = [frame for frame, _ in innermost_frames(bundle.error.traceback)]
+    finding = finding.diagnosed(diagnosis, stage, settings, frames)
     finding = replace(finding, raised_at=_raised_at(bundle.error.traceback))
     step = bundle.in_flight.step if bundle.in_flight else 0
     nan_place = step, finding.pp_rank or 0, bundle.module_position or 0

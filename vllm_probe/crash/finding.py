@@ -1,11 +1,17 @@
 """One thing that went wrong, and the verdict drawn from several."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vllm_probe.crash.brief import one_line
-from vllm_probe.crash.diagnosis import Diagnosis, Settings
+from vllm_probe.crash.cures import advice_for
+from vllm_probe.crash.diagnosis import Diagnosis
+from vllm_probe.crash.facts import Settings
+from vllm_probe.crash.origin import origin_of, spelled
 from vllm_probe.crash.stages import STAGES, Stage
+from vllm_probe.redact.redactor import redact_secrets
+from vllm_probe.stacks import Frame
 
 # `degraded`: something went wrong, and the server went on.
 Status = Literal["failed", "degraded", "running", "stopped", "unknown"]
@@ -22,7 +28,11 @@ JSON_KEYS = (
     "signal",
     "source",
     "raised_at",
+    "frames",
+    "package",
+    "doing",
 )
+_FRAMES_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,12 @@ class Finding:
     # The file, and for a log the line.
     source: str = ""
     stage: Stage | None = None
-    # For a bundle's exception: `file:line in function: code`.
+    # For an exception: `file:line in function`, and from a bundle also `: code`.
     raised_at: str | None = None
+    # Its innermost frames, outermost first, the package that raised it, and what vLLM was doing.
+    frames: tuple[str, ...] = ()
+    package: str | None = None
+    doing: str | None = None
     # From the table of causes, if it is there: its name, its sentence and its advice.
     cause: str | None = None
     meaning: str = ""
@@ -48,17 +62,26 @@ class Finding:
     quotes_cause: bool = False
 
     def diagnosed(
-        self, diagnosis: Diagnosis | None, stage: Stage | None, settings: Settings
+        self,
+        diagnosis: Diagnosis | None,
+        stage: Stage | None,
+        settings: Settings,
+        frames: Sequence[Frame] = (),
     ) -> "Finding":
-        if diagnosis is None:
-            return replace(self, stage=stage)
+        """`frames` are those of the exception in `evidence`, outermost first."""
+        origin = origin_of(spelled(frames), self.evidence)
+        innermost = tuple(redact_secrets(str(frame)) for frame in frames[-_FRAMES_KEPT:])
         return replace(
             self,
             stage=stage,
-            cause=diagnosis.cause.name,
-            meaning=diagnosis.cause.sentence,
-            advice=tuple(diagnosis.advice(settings)),
-            quotes_cause=bool(diagnosis.text),
+            raised_at=innermost[-1] if innermost else None,
+            frames=innermost,
+            package=origin.package,
+            doing=origin.doing,
+            cause=diagnosis.cause.name if diagnosis else None,
+            meaning=diagnosis.meaning() if diagnosis else "",
+            advice=tuple(advice_for(diagnosis, self.kind, self.evidence, origin, settings)),
+            quotes_cause=bool(diagnosis and diagnosis.text),
         )
 
     def as_json(self) -> dict[str, Any]:

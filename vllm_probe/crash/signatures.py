@@ -97,7 +97,7 @@ SIGNATURES: list[tuple[str, str]] = [
         |\b(?:gcc|g\+\+|cc|c\+\+|clang|nvcc|hipcc|ninja)'.{0,1500}non-zero exit|-lcuda
         |(?:directory|denied): '\W?(?:nvcc|ninja|gcc)'|unsupported gpu architecture
         |\.(?:h|hpp|cuh): no such file|cannot find -l|ld returned \d|cannot found!
-        |failed to legalize|compiletimeassertion|jit.{0,20}(?:build|compil\w+) fail""",
+        |no fake impl|failed to legalize|compiletimeassertion|jit.{0,20}(?:build|compil\w+) fail""",
     ),
     # A library that will not load names whatever it is about, and is none of those failures.
     (
@@ -116,7 +116,7 @@ SIGNATURES: list[tuple[str, str]] = [
         |rendezvous\w*error|waiting for clients|store based barrier|duplicate gpu detected
         |nvshmem.{0,40}(?:fail|error)|deepep.{0,20}(?:timeout|error)|mismatch between collectives
         |all.?reduce.{0,30}(?:fail|timed out)|connection closed by (?:remote )?peer
-        |unhandled (?:system|cuda) error""",
+        |unhandled (?:system|cuda) error|\boneccl: """,
     ),
     (
         "cuda",

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 Stage = Literal[
-    "arguments", "download", "workers", "weights", "compile", "kv_cache", "graphs", "serving"
-]
+    "arguments", "download", "workers", "weights", "compile", "kv_cache", "graphs", "http",
+    "serving",
+]  # fmt: skip
 # In order, with the words that follow "while".
 STAGES: dict[Stage, str] = {
     "arguments": "checking its arguments and the model's config",
@@ -16,6 +17,7 @@ STAGES: dict[Stage, str] = {
     "compile": "compiling the model and trying its largest batch",
     "kv_cache": "making the KV cache",
     "graphs": "capturing CUDA graphs and warming up",
+    "http": "starting its HTTP server, with the engine ready",
     "serving": "serving",
 }
 BEFORE_SERVING: tuple[Stage, ...] = (*STAGES,)[:-1]
@@ -30,6 +32,8 @@ _BY_FRAME: list[tuple[Stage, str]] = [
     ("weights", r" in (load_model|load_weights|process_weights_after_loading)$"),
     ("workers", r" in (init_device|init_worker|initialize_ray_cluster|_init_workers_ray)$"),
     ("arguments", r" in (create_engine_config|create_model_config|parse_args|setup_server)$"),
+    ("arguments", r" in (add_cli_args|make_arg_parser|subparser_init)$"),
+    ("http", r" in (init_app_state|build_app)$"),
     ("serving", r" in (run_busy_loop|engine_step|run_engine_loop|execute_model|sample_tokens)$"),
 ]
 # The probe's own names for a process's part of start-up.

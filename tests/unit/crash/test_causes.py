@@ -12,7 +12,9 @@ from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.diagnosis import diagnose_error
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
-# A cause, a wording, and any of the kind, stage, signal and frame that it needs.
+CARD = "GPU 0 has a total capacity of 24.00 GiB of which 512.00 MiB is free."
+TENSORS = "9.00 GiB is allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
+# A cause, a wording, and any of the kind, stage, signal, frame and weights that it needs.
 WORDINGS = f"""
 no_chat_template | you must provide a chat template if the tokenizer has none | kind=refused
 request_too_long | This model's maximum context length is 512 tokens. | kind=refused
@@ -21,6 +23,10 @@ too_many_media_items | At most 1 image(s) may be provided in one request. | kind
 wrong_api_key | HTTP 401 | kind=refused
 unknown_model_or_route | HTTP 404 | kind=refused
 refused | HTTP 400 | kind=refused
+waits_for_lock | [aiter] waiting for baton release at /tmp/build/lock_a | kind=unfinished
+waits_for_build | flashinfer.jit: Loading JIT ops: sampling | kind=unfinished
+waits_for_download | model-1.safetensors:  40% | kind=unfinished
+waits_for_worker | No available shared memory broadcast block found in 60 s | kind=unfinished
 waits_for_all_reduce | vLLM is using nccl==2.27.3 | kind=unfinished stage=workers
 waits_for_peers | world_size=16 rank=0 local_rank=0 | kind=unfinished stage=workers
 stopped_in_startup | stopped | kind=unfinished
@@ -67,6 +73,10 @@ process_limit | RuntimeError: can't start new thread
 gated_model | GatedRepoError: 401 Client Error.
 hub_token_invalid | HTTPError: Invalid user token.
 hub_rate_limit | HfHubHTTPError: 429 Client Error: Too Many Requests
+hub_server_error | HfHubHTTPError: 502 Server Error: Bad Gateway
+hub_server_error | HTTPStatusError: Server error '504 Gateway' | frame=huggingface_hub/a.py
+hub_refused | HTTPError: 403 Client Error | frame=huggingface_hub/a.py
+hub_file_missing | HTTPError: 404 Client Error | frame=modelscope/a.py
 hub_certificate | SSLError: [SSL: CERTIFICATE_VERIFY_FAILED] self-signed certificate
 tokenizer_data_download | HarmonyError: error downloading or loading vocab file
 hub_offline | OfflineModeIsEnabled: Cannot reach it
@@ -80,6 +90,7 @@ damaged_model_files | SafetensorError: Error while deserializing header: HeaderT
 damaged_model_files | MemoryError | frame=in_parse_safetensors_file_metadata
 no_weights | RuntimeError: Cannot find any model weights with `/models/a`
 transformers_too_old | ValueError: Tokenizer class ExampleTokenizer does not exist
+model_import_failed | ValueError: Model architectures ['A'] failed to be inspected.
 architecture_unsupported | ValueError: ExampleForCausalLM has no vLLM implementation
 max_model_len_too_long | is greater than the derived max_model_len (n_positions=1024 or none)
 heads_not_divisible | attention heads (28) must be divisible by tensor parallel size (8).
@@ -98,6 +109,7 @@ lora_not_loaded | ValueError: No adapter found for /adapters/a
 lora_shape | RuntimeError: No suitable kernel. h_in=8 h_out=1000
 wrong_task | ValueError: This model does not support the 'embed' task.
 attention_backend | ValueError: Head size 72 is not supported by PagedAttention.
+hybrid_cache_off | ValueError: Hybrid KV cache manager is disabled but it is needed
 v1_unsupported | NotImplementedError: VLLM_USE_V1=1 is not supported with this GPU.
 pipeline_unsupported | NotImplementedError: Pipeline parallelism is not supported for this model.
 mamba_blocks | ValueError: max_num_seqs (256) exceeds available Mamba cache blocks (90).
@@ -112,6 +124,10 @@ gpu_shared_at_startup | AssertionError: Error in memory profiling.
 swap_space | ValueError: Too large swap space. 16.00 GiB out of the 15.00 GiB
 host_out_of_memory | slurmstepd: error: Detected 1 oom_kill event in StepId=1.batch.
 host_out_of_memory | Rank 0 was killed | kind=oom signal=9
+wake_up_failed | {OOM} | frame=a_in_wake_up
+weights_fill_the_gpu | {OOM} {CARD} | stage=compile weights_gib=22
+gpu_in_use | {OOM} {CARD} {TENSORS} | stage=weights
+out_of_memory_in_compile | InductorError: {OOM}
 weights_do_not_fit | {OOM} | stage=weights
 out_of_memory_in_sampler | RuntimeError: CUDA out of memory occurred when warming up sampler
 out_of_memory_in_graphs | {OOM} | stage=graphs
@@ -128,6 +144,8 @@ missing_package | ModuleNotFoundError: No module named 'librosa'
 config_against_versions | AttributeError: 'ExampleConfig' object has no attribute 'num_layers'
 package_versions | ImportError: cannot import name 'Example' from 'transformers'
 package_versions | TypeError: f() got an unexpected keyword argument 'a' | stage=weights
+media_weights_missing | were not initialized from checkpoint: {{'visual.a', 'visual.b'}}
+weights_mismatch | weights were not initialized from checkpoint: {{'visual.a', 'lm_head.weight'}}
 weights_mismatch | ValueError: There is no module or parameter named 'visual' in Example
 weights_mismatch | KeyError: 'layers.0.mlp.w1.weight' | frame=load_weights
 tokenizer_not_loaded | OSError: Can't load tokenizer for '/models/a'.
@@ -155,6 +173,8 @@ native_crash | A worker died | signal=11
 aborted | A worker died | signal=6
 process_died | A worker died
 dataloader | RuntimeError: DataLoader worker (pid 7) exited
+kernel_not_for_this_gpu | RuntimeError: This kernel requires SM90 or later
+mixed_dtypes | RuntimeError: expected scalar type Half but found Float
 invalid_setting | ValidationError: 1 validation error for CacheConfig
 """
 CASES = [[*line.split(" | "), ""][:3] for line in WORDINGS.strip().splitlines()]
@@ -167,7 +187,8 @@ def diagnosed(text, conditions=""):
         given.get("kind") or classify_crash(text),
         stage=given.get("stage"),
         signal=int(given["signal"]) if "signal" in given else None,
-        frames=[given.get("frame", "").replace("in_", "in ")],
+        frames=[given.get("frame", "").replace("a_in", " in").replace("in_", "in ")],
+        settings={"weights_gib": float(given.get("weights_gib", 0))},
     )
 
 
@@ -178,8 +199,9 @@ def advice(text, conditions="", **settings):
 @pytest.mark.parametrize(("name", "text", "conditions"), CASES, ids=[case[0] for case in CASES])
 def test_a_wording_gives_its_cause_and_whole_advice(name, text, conditions):
     assert diagnosed(text, conditions).cause.name == name
-    for on_cpu in (False, True):
-        worded = advice(text, conditions, on_cpu=on_cpu)
+    assert not re.search(r"[{}?]", diagnosed(text, conditions).meaning())
+    for settings in ({}, {"on_cpu": True}, {"vendor": "rocm"}, {"vendor": "xpu"}):
+        worded = advice(text, conditions, **settings)
         assert bool(worded) == (name != "refused")
         assert not re.search(r"[{}]|None", worded)
 
@@ -189,6 +211,7 @@ def test_every_entry_has_a_wording():
 
 
 def test_an_unknown_error_has_no_cause():
+    assert diagnosed("TypeError: argument 'id': must be an integer") is None
     assert diagnosed("IndexError: list index out of range") is None
     assert diagnosed("TypeError: f() got an unexpected keyword argument", "stage=serving") is None
 

@@ -142,7 +142,7 @@ def test_failures(name):
 
 
 CONCERNS = {
-    "ends in start-up": ([START, LOADING, COMPILED, WAIT * 5], "ends_in_startup"),
+    "ends in start-up": ([START, LOADING, COMPILED, WAIT], "ends_in_startup"),
     "an optional import": (
         [START, LOADING, ["Module a was found but failed to import"], uncaught(SYMBOL)],
         "ends_in_startup",
@@ -194,12 +194,12 @@ def test_a_message_is_shown_whole_and_no_further():
     assert "(now 3) that divides 28: 1, 2, 4, 7, 14." in found["advice"][0]
 
 
-def test_an_unknown_error_is_quoted_with_its_stage_and_no_advice():
+def test_an_unknown_error_is_quoted_with_its_stage():
     wrapper = "RuntimeError: The following operation failed in the TorchScript interpreter."
     log = START + LOADING + failed_engine(wrapper, *["  source"] * 30, "RuntimeError: status=7")
     found = of_log(log)
     assert (found["evidence"], found["cause"]) == ("RuntimeError: status=7", None)
-    assert (found["stage"], found["advice"]) == ("weights", [])
+    assert found["stage"] == "weights"
     assert "vLLM was loading the weights." in run("-", stdin="\n".join(log)).stdout
 
 

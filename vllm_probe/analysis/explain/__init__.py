@@ -35,6 +35,8 @@ class Explanation:
     # The folder, file or part of a log that the verdict is about.
     launch: str
     others: list[Outcome]
+    # Whether a later start in the same log or directory became ready, and did not fail.
+    recovered: bool = False
 
     def as_json(self) -> dict[str, Any]:
         verdict, finding = self.verdict, self.verdict.finding
@@ -47,6 +49,7 @@ class Explanation:
             "status": verdict.status,
             "last_written": verdict.last_written,
             "launch": self.launch,
+            "recovered": self.recovered,
             "consequences": [each.as_json() for each in verdict.consequences],
             "advice": verdict.advice,
             "notes": verdict.notes,
@@ -94,7 +97,9 @@ def explain(
     chosen = min(candidates, key=lambda each: (_severity(each), each.weight))
     others = [each for each in chain(saved, *logs) if each is not chosen]
     verdict = replace(chosen.verdict, notes=[*chosen.verdict.notes, *notes])
-    return Explanation(verdict, chosen.name, others)
+    newest = next(group[-1] for group in (saved, *logs) if any(each is chosen for each in group))
+    recovered = newest is not chosen and newest.verdict.ready and not newest.verdict.finding
+    return Explanation(verdict, chosen.name, others, bool(recovered))
 
 
 def _saved_launches(inputs: Inputs) -> list[Outcome]:

@@ -10,6 +10,7 @@ from vllm_probe.crash.classify import classify_crash, is_echo
 from vllm_probe.crash.death import FATAL_SIGNALS
 from vllm_probe.crash.diagnosis import diagnose_error
 from vllm_probe.crash.finding import MAX_EVIDENCE, Finding
+from vllm_probe.crash.origin import spelled
 from vllm_probe.crash.ranking import Evidence, Weight, weigh
 from vllm_probe.crash.stages import Stage, stage_of_frames
 from vllm_probe.redact.redactor import redact_secrets
@@ -40,14 +41,16 @@ def evidence_of(report: Report, start: Start) -> LogEvidence:
     number = _signal_in(text) if of_a_death or kind == "worker_died" else None
     if (form == "native" and kind == "other" and number) or (form == "outside" and kind != "oom"):
         kind = "worker_died"
-    frames = [f"{frame.file}:{frame.line} in {frame.function}" for frame in report.frames]
+    frames, settings = spelled(report.frames), timeline.settings
     stage = _stage(report, frames, timeline)
-    diagnosis = diagnose_error(texts, kind, stage=stage, signal=number, frames=frames)
+    diagnosis = diagnose_error(
+        texts, kind, stage=stage, signal=number, frames=frames, settings=settings
+    )
     text = diagnosis.text if diagnosis and diagnosis.text else text
     rank, who = _whose(report, text, timeline)
     source = start.source(report.line)
     finding = Finding(kind, text[:MAX_EVIDENCE], who, rank, signal=number, source=source)
-    finding = finding.diagnosed(diagnosis, stage, timeline.settings)
+    finding = finding.diagnosed(diagnosis, stage, settings, report.frames_of(texts.index(text)))
 
     saw_death = form in ("death", "summary") or (form == "native" and bool(number))
     weight = weigh(finding, text, death=saw_death, lone_line=form == "single")
@@ -77,7 +80,10 @@ def _stage(report: Report, frames: list[str], timeline: Timeline) -> Stage | Non
         return "arguments"
     logged = timeline.stage_at(report.order)
     is_import = frames and frames[-1].endswith(" in <module>") and not report.line.pid
-    if is_import and min(timeline.stops.values(), default=report.order) < report.order:
+    # After a stop, these are the next start's, which has not logged a line yet.
+    if min(timeline.stops.values(), default=report.order) < report.order and (
+        is_import or stage_of_frames(frames) == "arguments"
+    ):
         return "arguments"
     # An engine has started, so the lines that would tell its stage are missing.
     if logged == "arguments" and (report.line.process or "").startswith(("EngineCore", "Worker")):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from vllm_probe.analysis.explain import wordings
 from vllm_probe.analysis.explain.evidence import LogEvidence, evidence_of
 from vllm_probe.analysis.explain.scan import Start, scan
 from vllm_probe.analysis.explain.silent import (
@@ -11,6 +12,7 @@ from vllm_probe.analysis.explain.silent import (
     silent_failure,
     unfinished_start,
 )
+from vllm_probe.analysis.explain.wrappers import unwrap
 from vllm_probe.analysis.read.lines import LogLine
 from vllm_probe.crash.classify import classify_crash
 from vllm_probe.crash.diagnosis import diagnose_error
@@ -41,6 +43,7 @@ def judge_log(lines: Iterable[LogLine], name: str) -> list[Outcome]:
 
 def _judge(start: Start) -> tuple[Verdict, Weight]:
     timeline, notes = start.timeline, list[str]()
+    unwrap(start)
     fatal, survived = _sort_out(start)
     nans: list[Evidence] = [each for each in survived if each.report.kind == "nan"]
     others = [each.report for each in survived if each.report.kind != "nan"]
@@ -65,7 +68,7 @@ def _judge(start: Start) -> tuple[Verdict, Weight]:
         found, weight = [silent], silent.weight
     else:
         found, weight = [], Weight.ECHO
-        notes += signs_of_a_hang(timeline)
+        notes += signs_of_a_hang(timeline) if ready is not False else ()
     verdict = conclude(found, nans, "stopped" if timeline.stops else "unknown", notes)
     concern = None if verdict.cause else unfinished_start(start) or refused_requests(start, others)
     return replace(verdict, concern=concern, ready=ready), weight
@@ -116,7 +119,8 @@ def _survived(each: LogEvidence, start: Start, last_fatal: int) -> bool:
     # The first figure after an error may count tokens from before it. A device's failure stands,
     # since the tokens may be another data-parallel engine's.
     went_on = len(timeline.progress) == 2 and timeline.progress[0] > report.order
-    return went_on and (report.form == "single" or kind in ("other", "hang", "timeout", "compile"))
+    may_pass = report.form == "single" or each.finding.cause == "wake_up_failed"
+    return went_on and (may_pass or kind in ("other", "hang", "timeout", "compile"))
 
 
 def _is_beside_a_live_server(each: LogEvidence, start: Start) -> bool:
@@ -136,13 +140,16 @@ def _part_of_stopping(each: LogEvidence, start: Start) -> bool:
     if report.form == "outside":
         # A container that is slow to stop is killed.
         return each.finding.cause == "killed"
+    if any(wordings.STOP_FRAME.fullmatch(frame.function) for frame in report.frames_of(0)):
+        return True
     # One that fails to start stops its children first, and only then prints its own traceback.
     if each.finding.kind == "other" and each.weight is Weight.CAUSE:
         is_own = report.form in ("fatal", "printed") and not report.line.level
         # The next start may fail before it has logged a line.
         if is_own and each.finding.stage == "arguments":
             return False
-        return not is_own or bool(timeline.progress) or "zmq" in each.finding.evidence
+        was_asked = timeline.progress or (timeline.http_stop or report.order) < report.order
+        return not is_own or bool(was_asked) or "zmq" in each.finding.evidence
     return may_follow_a_stop(each)
 
 

@@ -17,6 +17,7 @@ _MAX_REPORTS = 500
 _MAX_TEXT = 4_000
 _MESSAGE_LINES, _WRAPPER_LINES = 12, 200
 _MAX_WRITERS = 1_000
+_MAX_FRAMES, _MAX_IMPORTS = 300, 20
 
 # How releases before FAILURE_TAG worded the same things. These must never change.
 _OLD_SUMMARY = re.compile(r"(?:vllm-probe: )?failure of kind (\w+)(?: in rank (\d{1,6}))?")
@@ -52,10 +53,18 @@ class Report:
     texts: list[str]
     form: Form
     frames: list[Frame] = field(default_factory=list)
+    # For each of `texts`, how many of the frames came before it.
+    depths: list[int] = field(default_factory=list)
+    # The line before its traceback.
+    heading: str = ""
     # Only a summary states these. `event` is as in a bundle.
     kind: str | None = None
     rank: int | None = None
     event: str | None = None
+
+    def frames_of(self, index: int) -> list[Frame]:
+        """The frames down to where one of `texts` was raised."""
+        return self.frames[: self.depths[index]] if self.depths else self.frames
 
 
 @dataclass
@@ -69,6 +78,8 @@ class Start:
     # When the probe last said that an overdue forward had finished.
     hang_ended: int = 0
     nccl_warnings: list[LogLine] = field(default_factory=list)
+    # Imports that failed, and that vLLM went on after.
+    failed_imports: list[Report] = field(default_factory=list)
     # Errors that cannot have ended the server, and the last of them.
     other_errors: int = 0
     last_other_error: Report | None = None
@@ -82,7 +93,6 @@ class Start:
 @dataclass
 class _Traceback:
     report: Report
-    heading: str = ""
     # False for one that is cut at its top, and for an exception's line alone.
     has_header: bool = True
     # A paste may have indented all of it.
@@ -97,6 +107,7 @@ class _Traceback:
         if not self.report.texts:
             self.report.line, self.report.order = line, order
         self.report.texts = [*self.report.texts[:10], text.lstrip(" |")]
+        self.report.depths = [*self.report.depths[:10], len(self.report.frames)]
         self.awaiting, self.message_end = "nothing", line
         self.more_lines = _WRAPPER_LINES if wordings.WRAPPER.search(text) else _MESSAGE_LINES
 
@@ -130,9 +141,12 @@ class _Scanner:
         self._summary: Report | None = None
         self._order = 0
 
-    def has_failed(self, source: str | None) -> bool:
+    def has_failed(self, line: LogLine) -> bool:
+        """Whether the start under way has failed, given that `line` may be another's first."""
+        # No start logs the same first line twice, so then a doubtful error was its end too.
+        doubtful = () if self.start.timeline.has_logged(line) else ("printed", "caught")
         return any(
-            report.line.source == source and report.form not in ("printed", "caught")
+            report.line.source == line.source and report.form not in doubtful
             for report in self.close().reports
         )
 
@@ -150,7 +164,9 @@ class _Scanner:
         if start.timeline.feed(line, text, self._order) or self._own_summary(line, text):
             start.recognised = True
         elif line.level in ("DEBUG", "INFO", "WARNING"):
-            return
+            if (failed := wordings.IMPORT_FAILED.match(text)) and failed["error"]:
+                report = Report(line, self._order, [failed["error"]], "caught", heading=text)
+                self._add_failed_import(report)
         elif " NCCL WARN " in text and not line.level and not wordings.NAMED_ERROR.match(text):
             start.nccl_warnings = [*start.nccl_warnings[:50], line]
         elif not self._in_traceback(writer, line, text):
@@ -198,9 +214,9 @@ class _Scanner:
         frame = parse_frame(text) if ", in " in text else None
         if frame and (under_way is None or (under_way.message_end and not under_way.more_lines)):
             self._finish(writer)
-            report = Report(line, self._order, [], "printed")
             heading = self._headings.get(writer, "")
-            under_way = self._open[writer] = _Traceback(report, heading, has_header=False)
+            report = Report(line, self._order, [], "printed", heading=heading)
+            under_way = self._open[writer] = _Traceback(report, has_header=False)
         if under_way is None:
             return False
         text = text.removeprefix(under_way.indent)
@@ -208,7 +224,7 @@ class _Scanner:
             under_way.awaiting, under_way.message_end = "traceback", None
         elif frame:
             under_way.outermost = under_way.outermost or frame
-            under_way.report.frames = [*under_way.report.frames[:300], frame]
+            under_way.report.frames = [*under_way.report.frames[:_MAX_FRAMES], frame]
             under_way.message_end = under_way.message_end and line
         elif _form_of_line(line, text) or wordings.FATAL_HEADING.search(text[:80]):
             if not (under_way.awaiting == "exception" and wordings.NAMED_ERROR.match(text)):
@@ -233,8 +249,8 @@ class _Scanner:
         self._finish(writer)
         heading = before.strip(" |") or self._headings.get(writer, "")
         self._headings.pop(writer, None)
-        report = Report(line, self._order, [], "printed")
-        self._open[writer] = _Traceback(report, heading, indent=before if before.isspace() else "")
+        report = Report(line, self._order, [], "printed", heading=heading)
+        self._open[writer] = _Traceback(report, indent=before if before.isspace() else "")
         if wordings.ANSWERED.search(heading):
             self._drop_worker_errors()
 
@@ -245,6 +261,8 @@ class _Scanner:
         report, ready = traceback.report, self.start.timeline.ready
         if report.texts[-1].startswith(("KeyboardInterrupt", "SystemExit")):
             return
+        if wordings.IMPORT_FAILED.match(report.heading):
+            self._add_failed_import(report)
         form = _form_of_traceback(traceback) if report.form == "printed" else report.form
         # While it starts, a caught error may be the cause of a vaguer one that follows.
         if form is None or (form == "caught" and ready and ready < report.order):
@@ -254,6 +272,9 @@ class _Scanner:
         else:
             report.form = form
             self._add(report)
+
+    def _add_failed_import(self, report: Report) -> None:
+        self.start.failed_imports = [*self.start.failed_imports[-_MAX_IMPORTS:], report]
 
     def _drop_worker_errors(self) -> None:
         reports = self.close().reports
@@ -296,7 +317,9 @@ def _form_of_line(line: LogLine, text: str) -> Form | None:
 
 def _form_of_traceback(traceback: _Traceback) -> Form | None:
     """None for one that cannot have ended the server."""
-    report, heading, outermost = traceback.report, traceback.heading, traceback.outermost
+    report, heading, outermost = traceback.report, traceback.report.heading, traceback.outermost
+    if outermost and wordings.EXIT_FRAME.fullmatch(outermost.function):
+        return None
     printed = report.line.level is None and not wordings.HARMLESS_HEADING.search(heading)
     if (
         (printed and outermost and wordings.OUTERMOST_FRAME.fullmatch(outermost.function))
@@ -324,9 +347,7 @@ def scan(lines: Iterable[LogLine], name: str) -> Iterator[Start]:
     scanner = _Scanner(Start(name, 1))
     for line in lines:
         timeline = scanner.start.timeline
-        if timeline.may_start(line) and timeline.starts_again(
-            line, scanner.has_failed(line.source)
-        ):
+        if timeline.may_start(line) and timeline.starts_again(line, scanner.has_failed(line)):
             yield scanner.close()
             scanner = _Scanner(Start(name, line.number))
         scanner.feed(line)

@@ -46,15 +46,19 @@ def signs_of_a_hang(timeline: Timeline) -> Iterator[str]:
 
 def unfinished_start(start: Start) -> Finding | None:
     timeline = start.timeline
-    if timeline.ready or not (timeline.has_start and timeline.last_lines):
+    waits = timeline.open_waits()
+    lines = waits or list(timeline.last_lines)
+    # An excerpt that is only a wait shows a start too, unless it is a wait that serving also has.
+    if timeline.ready or not (lines and (timeline.has_start or timeline.named_waits)):
         return None
-    stage, last = timeline.stage_at(None), timeline.last_lines[-1]
-    texts = [redact_secrets(line.text[:_MAX_QUOTED]) for line in timeline.last_lines]
+    stage = timeline.stage_at(None)
+    texts = [redact_secrets(line.text[:_MAX_QUOTED]) for line in lines]
     diagnosis = diagnose_error(
         ["stopped"] * bool(timeline.stops) + texts, "unfinished", stage=stage
     )
-    text = f"The last that it logged of its start: {texts[-1]}"
-    finding = Finding("unfinished", text, source=start.source(last))
+    index = texts.index(diagnosis.text) if waits and diagnosis and diagnosis.text in texts else -1
+    text = f"{'Its wait' if waits else 'The last that it logged of its start'}: {texts[index]}"
+    finding = Finding("unfinished", text, source=start.source(lines[index]))
     return finding.diagnosed(diagnosis, stage, timeline.settings)
 
 

@@ -5,15 +5,22 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_probe.analysis.explain.wordings import NAMED_ERROR
 from vllm_probe.analysis.read.lines import LogLine
+from vllm_probe.crash.facts import vendor_in
+from vllm_probe.crash.parts import OPTIONS
 from vllm_probe.crash.stages import Stage, is_later
 
 # thinning.py must keep the lines that these match once a server is ready.
 _START = re.compile(r"non-default args: |vLLM API server version |[ ▄█▀]+ version \d")
 _ENGINE = re.compile(r"Initializing an? .{0,20}engine \(v?(?P<version>\d[\w.+]{0,60})\)")
+_HTTP_STOP = re.compile(
+    r"\[shutdown\] API server: shutdown triggered"
+    r"|(?:INFO: +)?Shutting down(?: FastAPI HTTP server\.)?$"
+)
 _STOP = re.compile(
-    r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received)"
-    r"|(?:INFO: +)?Shutting down(?: FastAPI HTTP server\.)?$|KeyboardInterrupt\b"
+    rf"{_HTTP_STOP.pattern}|\[shutdown\] EngineCore: (?:trigger received|start mode=)"
+    r"|Shutdown initiated \(timeout=|KeyboardInterrupt\b"
     r"|(?:Received|Got) (?:signal )?SIG(?:TERM|INT)|\*\*\* SIGTERM received"
     r"|.{0,60}\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT|Terminated$"
 )
@@ -26,7 +33,20 @@ _REQUEST = re.compile(
 )
 _WAITING = re.compile(r"No available (?:shared memory broadcast )?block found in")
 _WAITS_FOR_GPUS = re.compile(
-    r"Waiting for creating a placement group|.{0,80}No available node types can fulfill"
+    r"[Ww]aiting for (?:creating )?(?:a |the )?placement.group|No available node types can fulfill"
+)
+# What a process logs before a wait that may be long, and after it. causes/unfinished.py has each.
+_NAMED_WAIT = re.compile(
+    r"waiting (?:for baton release|to acquire lock|for (?:the )?file ?lock)|start build \["
+    r"|(?<!finished )loading jit ops|jit.compiled; first run|building extension module"
+    r"|autotuning process starts"
+    r"|(?:deepgemm warmup|\.(?:safetensors|bin|gguf)|^fetching \d+ files): +\d\d?%",
+    re.IGNORECASE,
+)
+_WAIT_ENDED = re.compile(r"[Ff]inish|process ends|Loading extension module| 100%")
+_WEIGHTS = re.compile(r"(?:Model loading|Loading model weights) took (\d{1,4}(?:\.\d+)?) ?Gi?B")
+_PLATFORM = re.compile(
+    r"detected platform \w+|platform plugin \w+ is act|^\[aiter\] ", re.IGNORECASE
 )
 _GLOBAL_RANK = re.compile(r"world_size=\d+ rank=(\d{1,6}) ")
 _READY = re.compile(
@@ -51,18 +71,17 @@ _STAGES: list[tuple[Stage, re.Pattern[str]]] = [
         re.compile(r"(?:\[\w+\] )?(?:Dynamo bytecode transform|torch\.compile t(?:ook|akes))"),
     ),
     ("kv_cache", re.compile(r"Available KV cache memory|[CG]PU KV cache size|# (?:\w+) blocks: ")),
-    (
-        "graphs",
-        re.compile(r"Capturing (?:CUDA graph|cudagraphs|the model for CUDA)|init engine \("),
-    ),
+    ("graphs", re.compile(r"Capturing (?:CUDA graph|cudagraphs|the model for CUDA)")),
+    ("http", re.compile(r"init engine \(|Supported.tasks: ")),
 ]
 _HAS_SETTINGS = re.compile(
     r"(?:non-default )?args: |Initializing an? |Chunked prefill is|Using max"
 )
 _SETTING = re.compile(
     r"\b(max[_ ]model[_ ]len|max_seq_len|max_num_seqs|max_num_batched_tokens|gpu_memory_utilization"
-    r"|(?:tensor|pipeline)_parallel_size|port|quantization|device_config)"
-    r"(?:': |=| )'?([\w.-]{1,30})"
+    r"|(?:tensor|pipeline)_parallel_size|port|quantization|device_config|enforce_eager|dtype"
+    rf"|{'|'.join(OPTIONS)})"
+    r"(?:': |=| )'?(?:torch\.)?([\w.-]{1,30}|\{)"
 )
 _VERSION = re.compile(r"version (\d[\w.+]{0,60})")
 
@@ -71,7 +90,8 @@ _HUNG_AFTER_S = 120
 _HUNG_AFTER_WAITS = 3
 _LONGEST_PAUSE_S = 120
 _DAY_S = 86_400
-_LAST_LINES = 3
+_COMPARED_CHARACTERS = 16
+_LAST_LINES, _MOST_WAITS = 3, 100
 
 
 @dataclass
@@ -98,18 +118,28 @@ class Timeline:
     ready: int | None = None
     # When each pod or container was told to stop.
     stops: dict[str | None, int] = field(default_factory=dict)
+    # When its HTTP server was. A server that fails to start stops only its engine.
+    http_stop: int | None = None
     # The last two times that it showed tokens being generated.
     progress: deque[int] = field(default_factory=lambda: deque(maxlen=2))
     # The last wait for another process, and how many there have been since the last tokens.
     waiting: LogLine | None = None
     waits: int = 0
     waits_for_gpus: LogLine | None = None
+    # By process, the wait that it has announced during start-up and not ended.
+    named_waits: dict[int | None, LogLine] = field(default_factory=dict)
     no_tokens: dict[tuple[str | None, str | None], NoTokens] = field(default_factory=dict)
     # The statuses of its answers to POST requests, and the last answer that was a refusal.
     answers: Counter[int] = field(default_factory=Counter)
     refusal: LogLine | None = None
     last_lines: deque[LogLine] = field(default_factory=lambda: deque(maxlen=_LAST_LINES))
     ranks: dict[tuple[str | None, int | None], int] = field(default_factory=dict)
+    # The beginning of each first line that it has logged.
+    first_lines: set[str] = field(default_factory=set)
+
+    def has_logged(self, line: LogLine) -> bool:
+        further = (line.process or "").startswith("ApiServer_")
+        return not further and line.text[:_COMPARED_CHARACTERS] in self.first_lines
 
     def may_start(self, line: LogLine) -> bool:
         return bool(_START.match(line.text) or _ENGINE.match(line.text))
@@ -142,6 +172,11 @@ class Timeline:
             return self.waiting, f"Tokens stopped. {self._waited()}"
         return None
 
+    def open_waits(self) -> list[LogLine]:
+        """The lines that say what an unfinished start was waiting for."""
+        for_worker = [self.waiting] if self.waiting and self.waits >= _HUNG_AFTER_WAITS else []
+        return [*self.named_waits.values()] or for_worker
+
     def feed(self, line: LogLine, text: str, time: int) -> bool:
         """Returns whether the line was one about the server's progress, and so no error."""
         if line.pid and line.tp_rank is not None:
@@ -150,6 +185,8 @@ class Timeline:
             self._read_settings(line.text)
         if _STOP.match(text):
             self.stops.setdefault(line.source, time)
+            if self.http_stop is None and _HTTP_STOP.match(text):
+                self.http_stop = time
             # These two also end a traceback, or give a scheduler's reason.
             return not (text.startswith("KeyboardInterrupt") or " DUE TO " in text)
         if match := _STATISTICS.match(text):
@@ -186,11 +223,12 @@ class Timeline:
             self.has_api_server = True
         elif text.startswith("Launching") and "headless" in text:
             self.has_api_server = False
-        if "detected platform cpu" in text:
-            self.settings["on_cpu"] = True
-        if _WAITS_FOR_GPUS.match(text):
-            self.waits_for_gpus = line
-            return True
+        if not _is_error(line, text):
+            self._read_hardware(line, text)
+            self._follow_waits(line, text)
+            if _WAITS_FOR_GPUS.search(text[:200]):
+                self.waits_for_gpus = line
+                return True
         if line.pid and (match := _GLOBAL_RANK.match(text)):
             self.ranks[line.source, line.pid] = int(match[1])
         stage = next((stage for stage, rule in _STAGES if rule.match(text)), None)
@@ -198,18 +236,38 @@ class Timeline:
             self.has_start, self.settings["version"] = True, engine["version"]
         elif _START.match(text):
             self.has_start, stage = True, "arguments"
+            self.first_lines.add(text[:_COMPARED_CHARACTERS])
             if not text.startswith("non-default") and (version := _VERSION.search(text)):
                 self.settings["version"] = version[1]
         if stage and is_later(stage, self.stage_at(None)):
             self.stages.append((time, stage))
-            self.waits_for_gpus = None
+            self.waiting, self.waits, self.waits_for_gpus = None, 0, None
+            self.named_waits.clear()
         return stage is not None
+
+    def _read_hardware(self, line: LogLine, text: str) -> None:
+        if "detected platform cpu" in text:
+            self.settings["on_cpu"] = True
+        elif "[rocm" in (line.header or "") and line.level == "INFO":
+            self.settings["vendor"] = "rocm"
+        elif (found := _PLATFORM.search(text[:100])) and (vendor := vendor_in(found[0])):
+            self.settings["vendor"] = vendor
+        elif found := _WEIGHTS.match(text):
+            self.settings["weights_gib"] = float(found[1])
+
+    def _follow_waits(self, line: LogLine, text: str) -> None:
+        if self.stops:
+            return
+        if _NAMED_WAIT.search(text[:300]) and len(self.named_waits) < _MOST_WAITS:
+            self.named_waits[line.pid] = line
+        elif line.level == "INFO" or _WAIT_ENDED.search(text[:300]):
+            self.named_waits.pop(line.pid, None)
 
     def _read_settings(self, text: str) -> None:
         for name, value in _SETTING.findall(text[:50_000]):
             if name == "device_config":
                 self.settings["on_cpu"] = value == "cpu"
-            elif value != "None":
+            elif value not in ("None", "False", "0", "0.0", "auto"):
                 name = "max_model_len" if name.endswith("len") else name
                 self.settings[name] = value.rstrip(".")
 
@@ -234,6 +292,11 @@ class Timeline:
         if match["method"] == "POST" and (match[3] < "400" or "completions" in match["path"]):
             self.answers[int(match[3])] += 1
             self.refusal = line if match[3] >= "400" else self.refusal
+
+
+def _is_error(line: LogLine, text: str) -> bool:
+    """Whether it may be part of a traceback."""
+    return line.level == "ERROR" or text.startswith(" ") or bool(NAMED_ERROR.match(text))
 
 
 def _seconds_between(earlier: LogLine, later: LogLine) -> int:

@@ -24,17 +24,25 @@ FATAL_HEADING = re.compile(
     r"WorkerProc (?:hit an exception|failed|init)"
     r"|EngineCore (?:encountered a fatal|failed|hit an exception)"
     r"|Exception in worker |Error executing method|Engine background task failed"
-    r"|output_handler failed|Scheduler hit an exception|^Process \S+:$"
+    r"|output_handler failed|Scheduler hit an exception|^Process \S+:$|Invocation of wake_up"
 )
 HARMLESS_HEADING = re.compile(
     r"Exception ignored|Exception in (?:ASGI|thread|callback)|never retrieved|Logging error|atexit"
     r"|was found but failed to import"
 )
 # The engine has handed a worker's error to the client that asked, such as for a LoRA adapter.
-ANSWERED = re.compile(r"Invocation of \w+ method failed")
+# A model that does not wake serves nobody, so that one counts as a failure.
+ANSWERED = re.compile(r"Invocation of (?!wake_up)\w+ method failed")
+IMPORT_FAILED = re.compile(
+    r"Error in (?:inspecting|loading) model architecture|Failed to load plugin"
+    r"|.{0,20}Error raised in subprocess|Failed to import from vllm\._\w+ with (?P<error>.+)"
+)
 ENGINE_GONE = re.compile(r"EngineDeadError|(?:Engine core|WorkerProc) initialization failed")
 STEP_FRAME = re.compile(r"execute_model|sample_tokens|run_engine_(?:loop|core)|run_mp_engine")
 OUTERMOST_FRAME = re.compile(r"<module>|_run_module_as_main|_bootstrap|main")
+# What Python calls as it exits, and a process as it stops.
+EXIT_FRAME = re.compile(r"_exitfunc|_exit_function|_run_finalizers|__del__|_python_exit")
+STOP_FRAME = re.compile(r"_?(?:shutdown|cleanup|destroy)\w*")
 REQUEST_FRAME = re.compile(r"/(?:starlette|fastapi|uvicorn/protocols)/|entrypoints/.*serving")
 
 # Single lines that mean a failure, at whatever level they were logged.

@@ -2,10 +2,11 @@
 
 - `patterns` has a regular expression on each line, of which one must be found in the error. Case
   does not count, and white space is one space. Bound every gap, to keep matching linear.
-- A named group gives a fact. diagnosis.py works out a few more from those and from the settings.
+- A named group gives a fact. facts.py works out a few more from those and from the settings.
 - A sentence of advice is left out if it names a fact that is not known, or a flag that the
   server's vLLM does not have (see formats/releases.py). `{setting:now}` adds " (now 8)" or nothing.
-  An empty fact, such as `{gpu}` or `{cpu}`, only says which servers a sentence is for.
+  An empty fact, such as `{gpu}`, `{cpu}`, `{nvidia}` or `{rocm}`, only says which servers a
+  sentence is for. So do `{setting:set}` and `{setting:unset}`.
 """
 
 from dataclasses import dataclass, replace
@@ -28,6 +29,10 @@ class Cause:
     signals: tuple[int, ...] = ()
     # A regular expression that one of the traceback's frames must match.
     frame: str = ""
+    # One of facts.py's `memory_facts` that must be known. `sentence` may then name those.
+    fact: str = ""
+    # Whether any feature may be behind it, so that the one in its traceback is named first.
+    vague: bool = False
 
 
 class Causes(list[Cause]):

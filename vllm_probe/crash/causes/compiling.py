@@ -1,10 +1,11 @@
 """Kernels or models that could not be compiled."""
 
+from vllm_probe.crash.causes.advice import EAGER
 from vllm_probe.crash.causes.cause import Causes
 
 _NO_FLASHINFER = (
-    "To do without FlashInfer's kernels, set VLLM_USE_FLASHINFER_SAMPLER=0, and choose another "
-    "attention backend if FlashInfer is the one in use."
+    "{nvidia}To do without FlashInfer's kernels, set VLLM_USE_FLASHINFER_SAMPLER=0, and choose "
+    "another attention backend if FlashInfer is the one in use."
 )
 
 CAUSES = Causes()
@@ -17,6 +18,7 @@ CAUSES.add(
     "Install the CUDA toolkit in the version of `torch.version.cuda`, and set CUDA_HOME to it. Or "
     "use the vllm/vllm-openai image.",
     _NO_FLASHINFER,
+    vague=True,
 )
 CAUSES.add(
     "no_c_compiler",
@@ -36,8 +38,11 @@ CAUSES.add(
     "A kernel failed to build from its source.",
     r"""ninja build failed|ninja: build stopped|error building extension
     'ninja'.{0,400}non-zero exit""",
-    "Check that `nvcc --version` matches `torch.version.cuda` and knows this GPU, and delete "
-    "~/.cache/flashinfer. If a compiler was killed, set MAX_JOBS=4.",
+    "{nvidia}Check that `nvcc --version` matches `torch.version.cuda` and knows this GPU, and "
+    "delete ~/.cache/flashinfer.",
+    "{rocm}Check that `hipcc --version` matches `torch.version.hip` and knows this GPU, or set "
+    "VLLM_ROCM_USE_AITER=0.",
+    "If a compiler was killed, set MAX_JOBS=4.",
     _NO_FLASHINFER,
 )
 CAUSES.add(
@@ -59,8 +64,9 @@ CAUSES.add(
 CAUSES.add_kind(
     "compile_failed",
     "torch.compile or Triton could not compile the model.",
-    "--enforce-eager skips torch.compile, and decodes more slowly.",
+    EAGER,
     "Delete ~/.cache/vllm/torch_compile_cache and ~/.triton, and check that torch and Triton are "
     "the versions that this vLLM installs.",
     kind="compile",
+    vague=True,
 )

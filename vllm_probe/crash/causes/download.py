@@ -2,6 +2,8 @@
 
 from vllm_probe.crash.causes.cause import Causes
 
+_HUB = "huggingface_hub|modelscope"
+
 CAUSES = Causes()
 CAUSES.add(
     "gated_model",
@@ -20,9 +22,18 @@ CAUSES.add(
 CAUSES.add(
     "hub_rate_limit",
     "Hugging Face is limiting this address's requests.",
-    r"""429 (client error|too many requests)""",
+    r"""429 (client error|too many requests)|HfHubHTTPError: .{0,20}\b429\b""",
     "Set HF_TOKEN, or download the model once and start with HF_HUB_OFFLINE=1.",
 )
+CAUSES.add(
+    "hub_server_error",
+    "The model hub, or a proxy before it, answered with an error of its own.",
+    r"""(5\d\d server error|server error '5\d\d).{0,100}(huggingface|hf\.co|hf-mirror|modelscope)
+    HfHubHTTPError: .{0,20}\b5\d\d\b""",
+    "Start it again in a few minutes. If the model is in the local cache, set HF_HUB_OFFLINE=1, "
+    "and the hub is not asked at all.",
+)
+CAUSES.also(r"5\d\d server error|server error '5\d\d", frame=_HUB)
 CAUSES.add(
     "hub_certificate",
     "The download's TLS certificate is not trusted, as behind a company's proxy.",
@@ -93,6 +104,21 @@ CAUSES.add(
     "For a folder, check that the path exists where the server runs, which in a container takes a "
     "mount, and that config.json lies directly in it.",
     "For a name on Hugging Face, check its spelling, and set HF_TOKEN if it is private.",
+)
+CAUSES.add(
+    "hub_refused",
+    "The model hub refused the request.",
+    r"""\b40[13] (client error|forbidden|unauthorized)""",
+    "Set HF_TOKEN to a token that may read this model, and check the model's name. Behind a proxy "
+    "or a mirror, check HTTPS_PROXY and HF_ENDPOINT.",
+    frame=_HUB,
+)
+CAUSES.add(
+    "hub_file_missing",
+    "The model hub does not have the model, or one of its files.",
+    r"""\b404 (client error|not found)""",
+    "Check the model's name and --revision, and that its repository has the file in the message.",
+    frame=_HUB,
 )
 CAUSES.add(
     "damaged_model_files",

@@ -1,6 +1,6 @@
 """What is left of each kind of failure."""
 
-from vllm_probe.crash.causes.advice import MORE_HOST_MEMORY, NO_PEER_TO_PEER
+from vllm_probe.crash.causes.advice import EAGER, MORE_HOST_MEMORY, NO_PEER_TO_PEER
 from vllm_probe.crash.causes.cause import Causes
 
 CAUSES = Causes()
@@ -55,8 +55,10 @@ CAUSES.add_kind(
 CAUSES.add_kind(
     "faulty_gpu",
     "A GPU or one of its links is faulty.",
-    "Take the node out of service, and check dmesg for Xid lines, `nvidia-smi -q -d ECC` and "
-    "`dcgmi diag -r 2`.",
+    "Take the node out of service, and read the driver's lines in dmesg.",
+    "{nvidia}Look up any Xid there, and check `nvidia-smi -q -d ECC` and `dcgmi diag -r 2`.",
+    "{rocm}Check `amd-smi metric --ecc`. A GPU hang can also be a kernel's fault: if other nodes "
+    "have it too, try VLLM_ROCM_USE_AITER=0 and --enforce-eager.",
     kind="hardware",
 )
 CAUSES.add(
@@ -68,11 +70,18 @@ CAUSES.add(
 )
 CAUSES.add_kind(
     "kernel_fault",
-    "A GPU kernel or the CUDA runtime failed.",
-    "The error may come from an earlier kernel than the one that reported it: run again with "
-    "CUDA_LAUNCH_BLOCKING=1 and --enforce-eager to find which. A newer vLLM may have the fix.",
-    "If it always hits the same GPU, look for Xid lines in that node's dmesg.",
+    "A GPU kernel or the GPU's runtime failed.",
+    EAGER,
+    "{rocm}Try another --attention-backend{attention_backend:now}, such as TRITON_ATTN, and "
+    "VLLM_ROCM_USE_AITER=0.",
+    "{nvidia}The error may come from an earlier kernel than the one that reported it: run again "
+    "with CUDA_LAUNCH_BLOCKING=1 and no CUDA graphs to find which.",
+    "{rocm}The error may come from an earlier kernel than the one that reported it: run again "
+    "with AMD_SERIALIZE_KERNEL=3 and no CUDA graphs to find which.",
+    "A newer vLLM may have the fix. If it always hits the same GPU, read the driver's lines in "
+    "that node's dmesg.",
     kind="cuda",
+    vague=True,
 )
 CAUSES.add_kind(
     "killed",
@@ -112,9 +121,28 @@ CAUSES.add_kind(
     kind="dataloader",
 )
 CAUSES.add(
+    "kernel_not_for_this_gpu",
+    "vLLM chose a kernel that is not made for this GPU.",
+    r"""\b(only|requires?|unsupported|not supported on) .{0,40}\b(sm.?\d\d|compute capability|gfx\d)
+    \b(sm.?\d\d|gfx\d)\w* .{0,30}(not |un)supported|unsupported (cuda |device )?arch(itecture)?\b
+    only supported on (hopper|blackwell|ampere)""",
+    "Upgrade vLLM, which may choose better for this GPU. Otherwise choose another kernel backend "
+    "or quantization, or use a GPU of the kind that the message names.",
+    vague=True,
+)
+CAUSES.add(
+    "mixed_dtypes",
+    "An operation was given a dtype that it does not take.",
+    r"""expected scalar type \w+ but found|(must|to) have the same dtype
+    not implemented for '(Half|BFloat16|Float8)""",
+    "Try another --dtype{dtype:now}: bfloat16, or half on a GPU that lacks it.",
+    vague=True,
+)
+CAUSES.add(
     "invalid_setting",
     "vLLM refused one of its settings.",
     r"""validation errors? for (?P<section>\w+Config)""",
     "Change the setting of {section} that the message names. Its flag has the same name, with "
     "dashes.",
+    vague=True,
 )

@@ -22,7 +22,7 @@ CAUSES.add(
 CAUSES.add(
     "bad_option",
     "An option on the command line has a value that vLLM does not take.",
-    r"""error: (argument |ambiguous option|the following arguments are required)
+    r"""\berror: (argument |ambiguous option|the following arguments are required)
     invalid tool call parser|reasoning parser .{1,60} not found|invalid reasoning parser
     --enable-auto-tool-choice requires|provide the model as a positional argument
     limit_mm_per_prompt.? is only supported for multimodal
@@ -85,9 +85,11 @@ CAUSES.add(
     no nvidia driver|no cuda-capable device|NVMLError_(LibraryNotFound|DriverNotLoaded)
     lib(cuda|nvidia-ml)\.so(\.1)?: cannot open|nvml shared library not found|0 active drivers
     could not select device driver|unknown or invalid runtime name: nvidia|UnspecifiedPlatform""",
-    "`nvidia-smi` must work in the same place. With Docker, pass `--gpus all` and install the "
-    "NVIDIA Container Toolkit; in a pod, ask for nvidia.com/gpu; under Slurm, run on a GPU node. "
-    "Check that CUDA_VISIBLE_DEVICES is not empty.",
+    "{nvidia}`nvidia-smi` must work in the same place. With Docker, pass `--gpus all` and install "
+    "the NVIDIA Container Toolkit; in a pod, ask for nvidia.com/gpu; under Slurm, run on a GPU "
+    "node. Check that CUDA_VISIBLE_DEVICES is not empty.",
+    "{rocm}`rocminfo` must list the GPU in the same place. With Docker, pass `--device /dev/kfd "
+    "--device /dev/dri --group-add video`. Check HIP_VISIBLE_DEVICES and ROCR_VISIBLE_DEVICES.",
     "On a CPU or an AMD GPU, install vLLM's build for that: the default one needs an NVIDIA GPU.",
 )
 CAUSES.add(
@@ -95,7 +97,7 @@ CAUSES.add(
     "This torch was built without CUDA.",
     r"""not compiled with cuda|could not run 'aten::.{0,60}from the 'CUDA' backend
     libtorch_cuda\w*\.so: cannot open""",
-    FRESH_INSTALL,
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "wrong_cuda_build",
@@ -103,14 +105,14 @@ CAUSES.add(
     r"""(?P<library>lib(cu(?!da\.)|nv(?!idia)|nccl|amdhip|hip|roc)\w*\.so[.\d]*): cannot""",
     "It needs {library}. Install the vLLM wheel for the same CUDA as your torch "
     "(`python -c 'import torch; print(torch.version.cuda)'`).",
-    FRESH_INSTALL,
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "other_cuda_libraries",
     "CUDA libraries of another version are loaded in place of torch's own.",
     r"""undefined symbol: (__nvJitLink|nccl[A-Z]|cublas|cudnn|cudaGraph|cuda[A-Z])""",
     "Take other CUDA and NCCL folders out of LD_LIBRARY_PATH and LD_PRELOAD.",
-    FRESH_INSTALL,
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "built_for_another_torch",
@@ -120,7 +122,7 @@ CAUSES.add(
     could not load this library: \S{0,300}libtorch""",
     "Reinstall the package that has {library} for the torch that is installed, or uninstall it if "
     "it is flash-attn, which vLLM does not need.",
-    FRESH_INSTALL,
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "kernels_not_loaded",
@@ -131,7 +133,7 @@ CAUSES.add(
     "Do not run it from a checkout of vLLM that has not been built. If the log has an earlier "
     "`Failed to import from vllm._C`, that line says why. A wheel for another platform lacks them "
     "too.",
-    FRESH_INSTALL,
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "old_system_libraries",
@@ -175,8 +177,12 @@ CAUSES.add(
     r"""no kernel image is available|invalid device function|hipErrorNoBinaryForGpu
     is not compatible with the current pytorch|is not defined for option 'gpu-name'
     unsupported gpu architecture|no compiled cutlass_\w+ for""",
-    "For a new card, upgrade vLLM and torch to builds for its CUDA: Blackwell needs 12.8 or later. "
-    "For an old one, use an older vLLM, or build it with the card in TORCH_CUDA_ARCH_LIST.",
+    "{nvidia}For a new card, upgrade vLLM and torch to builds for its CUDA: Blackwell needs 12.8 "
+    "or later. For an old one, use an older vLLM, or build it with the card in "
+    "TORCH_CUDA_ARCH_LIST.",
+    "{rocm}Use a build of vLLM and torch for the gfx target that `rocminfo` shows, or build them "
+    "with it in PYTORCH_ROCM_ARCH. Check HSA_OVERRIDE_GFX_VERSION if it is set.",
+    "Check that vLLM and torch are the builds for this kind of device.",
 )
 CAUSES.add(
     "gpu_too_old_for_triton",
@@ -197,8 +203,8 @@ CAUSES.add(
     "CUDA could not start on the GPU.",
     r"""busy or unavailable|cuda unknown error|cuda driver initialization failed
     NVMLError_(Unknown|NoPermission)|failed to initialize nvml""",
-    "See in `nvidia-smi` whether another process has the GPU in exclusive mode. If `nvidia-smi` "
-    "fails too, restart the container, and then reload the driver (nvidia_uvm) or reboot.",
+    "See in `{monitor}` whether another process has the GPU in exclusive mode. If that fails too, "
+    "restart the container, and then reload the driver or reboot.",
 )
 CAUSES.add(
     "cuda_before_fork",

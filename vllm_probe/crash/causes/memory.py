@@ -1,7 +1,8 @@
 """Memory that ran out, on the GPU or on the host."""
 
-from vllm_probe.crash.causes.advice import MORE_HOST_MEMORY
+from vllm_probe.crash.causes.advice import EAGER, MORE_HOST_MEMORY
 from vllm_probe.crash.causes.cause import Causes
+from vllm_probe.crash.stages import BEFORE_SERVING
 
 _SMALLER_WEIGHTS = (
     "Use a quantized (FP8, AWQ, GPTQ) or smaller model, or spread it over more GPUs with "
@@ -27,7 +28,8 @@ _MORE_CACHE = (
     "Raise {cache_size_flag}, which sets the KV cache's size.",
     "{cpu}Raise VLLM_CPU_KVCACHE_SPACE, which is the cache's size in GiB.",
 )
-_GPU_NOT_SHARED = "Check in `nvidia-smi` that no other process uses the GPU."
+_GPU_NOT_SHARED = "Check in `{monitor}` that no other process uses the GPU."
+_OFFLOAD = "Or keep some of the weights on the host with --cpu-offload-gb, which is much slower."
 
 CAUSES = Causes()
 CAUSES.add(
@@ -68,7 +70,7 @@ CAUSES.add(
     "gpu_in_use",
     "Less of the GPU's memory is free than vLLM was told to take.",
     r"""free memory on device \S{0,12} ?\((?P<free_gib>[\d.]+)/(?P<total_gib>[\d.]+)""",
-    "Stop the other processes that `nvidia-smi` shows, which are often an earlier vLLM's.",
+    "Stop the other processes that `{monitor}` shows, which are often an earlier vLLM's.",
     "To share the GPU, use --gpu-memory-utilization {fitting_utilization}.",
 )
 CAUSES.add(
@@ -110,18 +112,48 @@ CAUSES.add(
 )
 CAUSES.also("", kind="oom", signals=(9,))
 CAUSES.add_kind(
+    "wake_up_failed",
+    "The model could not be woken: the GPU's memory that it gave up in its sleep is not free.",
+    "Stop the other process that took it, which `{monitor}` shows, or put that one to sleep before "
+    "this one wakes. Then restart this server.",
+    "If both must be awake at once, lower --gpu-memory-utilization{gpu_memory_utilization:now}.",
+    kind="oom",
+    frame=r" in wake_up$",
+)
+CAUSES.add_kind(
+    "weights_fill_the_gpu",
+    "The weights take {filling_weights_gib} GiB of the GPU's {card_gib}, which leaves too little "
+    "to run them.",
+    _SMALLER_WEIGHTS,
+    _OFFLOAD,
+    kind="oom",
+    fact="filling_weights_gib",
+    stages=BEFORE_SERVING,
+)
+CAUSES.add_kind(
+    "gpu_in_use",
+    "The GPU's memory ran out, and {foreign_gib} GiB of its {card_gib} are not this process's "
+    "tensors.",
+    "Stop the other processes that `{monitor}` shows, or choose free GPUs with "
+    "CUDA_VISIBLE_DEVICES.",
+    *_LESS_CACHE,
+    _SMALLER_WEIGHTS,
+    kind="oom",
+    fact="foreign_gib",
+)
+CAUSES.add_kind(
     "weights_do_not_fit",
     "The model's weights do not fit in the GPU's free memory.",
-    _GPU_NOT_SHARED,
     _SMALLER_WEIGHTS,
-    "Or keep some of the weights on the host with --cpu-offload-gb, which is much slower.",
+    _GPU_NOT_SHARED,
+    _OFFLOAD,
     kind="oom",
     stages=("weights",),
 )
 CAUSES.add_kind(
     "gpu_in_use",
     "The GPU's memory was full before the weights were loaded.",
-    "Stop the other processes that `nvidia-smi` shows, or choose free GPUs with "
+    "Stop the other processes that `{monitor}` shows, or choose free GPUs with "
     "CUDA_VISIBLE_DEVICES.",
     kind="oom",
     stages=("workers",),
@@ -132,6 +164,15 @@ CAUSES.add(
     r"""when warming up (sampler|pooler)""",
     "Lower --max-num-seqs{max_num_seqs:now}.",
     *_LESS_CACHE,
+)
+CAUSES.add(
+    "out_of_memory_in_compile",
+    "The GPU's memory ran out while torch.compile tried out its kernels.",
+    r"""InductorError|autotuning code block""",
+    EAGER,
+    _SMALLER_WEIGHTS,
+    _SMALLER_STEPS,
+    kind="oom",
 )
 CAUSES.add_kind(
     "out_of_memory_in_graphs",
@@ -152,7 +193,7 @@ CAUSES.add_kind(
 )
 CAUSES.add_kind(
     "out_of_memory_in_warm_up",
-    "The weights fit, but the GPU's memory ran out in a trial of the largest batch.",
+    "The weights loaded, but the GPU's memory ran out in a trial of the largest batch.",
     _SMALLER_STEPS,
     "Lower --max-model-len{max_model_len:now}. With images or video, lower --limit-mm-per-prompt.",
     _SMALLER_WEIGHTS,

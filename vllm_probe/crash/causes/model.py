@@ -1,5 +1,6 @@
 """A model that does not fit this vLLM, these flags or this GPU."""
 
+from vllm_probe.crash.causes.advice import FRESH_INSTALL
 from vllm_probe.crash.causes.cause import Causes
 
 CAUSES = Causes()
@@ -10,6 +11,14 @@ CAUSES.add(
     did not match any variant of untagged enum|`rope_scaling` must be a dictionary with""",
     "Upgrade both: `pip install --upgrade vllm transformers`. A very new model may need vLLM's "
     "nightly build.",
+)
+CAUSES.add(
+    "model_import_failed",
+    "vLLM knows this architecture, but its code failed to import.",
+    r"""failed to be inspected""",
+    "The reason is earlier in the log, under `Error in inspecting model architecture`. Most often "
+    "a package's version does not fit this vLLM.",
+    *FRESH_INSTALL,
 )
 CAUSES.add(
     "architecture_unsupported",
@@ -105,6 +114,8 @@ CAUSES.add(
     r"""quantization (method \S+|scheme) is not supported for (the )?current gpu
     quantization is currently not supported in|failed to find a kernel that can implement
     unknown quantization method|no \w+ moe backend supports|marlin does not support""",
+    "{linear_backend:set}Leave out --linear-backend{linear_backend:now}, so that vLLM chooses.",
+    "{moe_backend:set}Leave out --moe-backend{moe_backend:now}, so that vLLM chooses.",
     "Use another checkpoint of the model, unquantized or in a format that vLLM's quantization "
     "table lists for this hardware, or use a newer GPU. A format that is new needs a newer vLLM.",
 )
@@ -165,6 +176,13 @@ CAUSES.add(
     "Let vLLM choose, or try --attention-backend TRITON_ATTN.",
     "Unset VLLM_ATTENTION_BACKEND so that vLLM chooses, or set it to another backend. A newer vLLM "
     "supports more.",
+)
+CAUSES.add(
+    "hybrid_cache_off",
+    "The model's layers need several kinds of cache, and a setting allows only one.",
+    r"""hybrid kv cache manager is disabled""",
+    "Leave out --kv-transfer-config and --disable-hybrid-kv-cache-manager, or use a connector "
+    "that supports hybrid models.",
 )
 CAUSES.add(
     "v1_unsupported",

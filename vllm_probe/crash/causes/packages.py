@@ -1,8 +1,12 @@
 """Packages that are missing, or whose versions do not fit together."""
 
-from vllm_probe.crash.causes.advice import FRESH_INSTALL
+from vllm_probe.crash.causes.advice import FRESH_INSTALL, TEXT_ONLY
 from vllm_probe.crash.causes.cause import Causes
 from vllm_probe.crash.stages import BEFORE_SERVING
+
+_ENCODER_WEIGHT = (
+    r"'(model\.|thinker\.)?(visual|vision|audio|multi_modal|embed_[av]|mlp1)[\w.]{1,200}'"
+)
 
 CAUSES = Causes()
 CAUSES.add(
@@ -34,17 +38,27 @@ CAUSES.add(
     r"""cannot import name|is already used by a transformers config|numpy\.dtype size changed
     has no attribute '?all_special_tokens_extended|numpy\.core\.multiarray failed
     _ARRAY_API not found
-    module '(torch|triton|transformers|numpy|flashinfer|pynvml|ray)[\w.]*' has no attribute
+    module '(torch|triton|transformers|numpy|flashinfer|pynvml|ray|vllm)[\w.]*' has no attribute
     type object '\w+' has no attribute|'\w*(Tokenizer|Processor)\w*' object has no attribute
     is required for a normal functioning|could not import module '\w+'
     version \(\S+\) does not match""",
     "Put back the versions that this vLLM was released with: `pip check` lists those that differ, "
-    "and transformers is the usual one. Or upgrade vLLM to match them.",
-    FRESH_INSTALL,
+    "and transformers is the usual one. Or upgrade vLLM to match them. A hardware plugin must be "
+    "the release made for this vLLM.",
+    *FRESH_INSTALL,
 )
 CAUSES.also(
-    r"""got an unexpected keyword argument|missing \d+ required positional argument""",
+    r"""got an unexpected keyword argument|missing \d+ required positional argument
+    positional arguments? but \d+ (was|were) given|incompatible (constructor|function) arguments""",
     stages=BEFORE_SERVING,
+)
+CAUSES.add(
+    "media_weights_missing",
+    "The checkpoint has no weights for the model's image or audio encoder.",
+    # Every name in the list, which may be cut short, is an encoder's.
+    rf"""from checkpoint: [{{\[]({_ENCODER_WEIGHT}(, )?){{1,200}}([}}\]]|'?[\w.]*$)""",
+    *TEXT_ONLY,
+    "For images or audio, use a checkpoint that has the encoder, such as the base model's.",
 )
 CAUSES.add(
     "weights_mismatch",
