@@ -10,8 +10,8 @@ from scripts import demo_client
 from tests.one_answer import Answer, assert_alerts_agree
 from tests.rig import read_series
 from tests.serving.server import probe_json, until
+from vllm_probe.analysis.read.endpoint import Endpoint
 from vllm_probe.analysis.top import Server, Snapshot
-from vllm_probe.analysis.top.scrape import Endpoint
 from vllm_probe.formats import layout
 
 # Rows reach the files within this time of a server's going idle.

@@ -19,14 +19,21 @@ CAUSES: dict[str, Cause] = {m.CAUSE.kind: m.CAUSE for m in _MODULES if hasattr(m
 
 
 def diagnose(
-    totals: Totals, flags: Flags, when: Callable[[int], object] = time_of_day
+    totals: Totals,
+    flags: Flags,
+    when: Callable[[int], object] = time_of_day,
+    *,
+    has_costs: bool = True,
 ) -> list[Finding]:
-    """The causes that are worth a finding, the most costly first. `when` writes a time."""
+    """The causes that are worth a finding, the most costly first. `when` writes a time.
+
+    The totals of a single moment have shares, and no costs in seconds.
+    """
     found: list[Finding] = []
     for cause in sorted(CAUSES.values(), key=lambda cause: -totals.of(cause.kind).us):
         if cause.is_finding(totals) and all(cause.told_by != each.kind for each in found):
             finding = describe(cause, totals, flags, when)
-            if (cost_us := totals.of(cause.kind).us) > 0:
+            if (cost_us := totals.of(cause.kind).us) > 0 and has_costs:
                 share = cost_us / totals.request_us
                 part = f"{share:.0%}" if share >= 0.01 else "under 1%"
                 cost = (
@@ -41,7 +48,7 @@ def describe(
     cause: Cause, totals: Totals, flags: Flags, when: Callable[[int], object] = time_of_day
 ) -> Finding:
     """What a cause did and what to try, whatever its share."""
-    text, (advice, changes), evidence = cause.explain(totals, flags)
+    text, (advice, changes), evidence, headline = cause.explain(totals, flags)
     # One request's part of a step can be in two waits, and the longer comes first.
     first_at = dict(reversed(evidence))
     sentences = [
@@ -49,7 +56,7 @@ def describe(
         for us, each in evidence
         if us is None or first_at[us] is each
     ]
-    headline = (flags.is_pooling and cause.pooling_headline) or cause.headline
+    headline = headline or (flags.is_pooling and cause.pooling_headline) or cause.headline
     return Finding(cause.kind, text, True, sentences, advice, None, changes, headline)
 
 

@@ -23,7 +23,7 @@ _NAMED_SHARE = 0.05
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = totals.costliest(CAUSE.kind)
     is_after = reason in _AFTER
-    text, advice, evidence = _after(reason, cost, flags) if is_after else _before(totals, flags)
+    text, advice, evidence, _ = _after(reason, cost, flags) if is_after else _before(totals, flags)
     if stalls.CAUSE.is_finding(totals):
         held = stalls.explain(totals, flags)
         # More servers would not free a loop that keeps every token back.

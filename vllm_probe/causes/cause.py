@@ -30,6 +30,8 @@ class Explanation(NamedTuple):
     advice: Advice
     # Sentences that show it, each with its Unix time in µs if it has one.
     evidence: Sequence[tuple[int | None, str]] = ()
+    # In place of the cause's, where that would claim more than the source shows.
+    headline: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,12 @@ class Cause:
     needs_hook: bool = False
     # For a model that generates no tokens, where `headline` speaks of them.
     pooling_headline: str | None = None
+    # Whether it is a finding by its evidence alone, in a source that cannot show its cost.
+    without_cost: Callable[[Totals], bool] | None = None
 
     def is_finding(self, totals: Totals) -> bool:
+        if self.without_cost and self.kind in totals.unseen and self.without_cost(totals):
+            return True
         if self.test:
             return self.test(totals)
         cost = totals.of(self.kind)

@@ -10,12 +10,17 @@ from vllm_probe.formats.totals import Cost, Totals
 from vllm_probe.wording import counted, duration
 
 _AIM = "so that more requests fit in the KV cache"
+_LEAST_PREEMPTIONS = 3
 # From the old default of 0.9 or 0.92, more adds only a few percent.
 _LOW_MEMORY_SHARE, _MAX_MEMORY_SHARE = 0.9, 0.95
 # From this release on, vLLM takes all the memory that is free unless it is told otherwise.
 _TAKES_ALL_MEMORY = (0, 34)
 # No attention backend has an FP8 cache for cards before Ampere.
-_BEFORE_AMPERE = re.compile(r"\b(?:T4G?|V100S?|P100|P40|GTX|TITAN|RTX 20\d\d|Quadro RTX)\b")
+# A log may show that much, and not the card's name.
+BEFORE_AMPERE = "a card from before Ampere"
+_OLD_CARDS = re.compile(
+    rf"\b(?:T4G?|V100S?|P100|P40|GTX|TITAN|RTX 20\d\d|Quadro RTX|{BEFORE_AMPERE})\b"
+)
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
@@ -54,7 +59,7 @@ def more_kv_cache(flags: Flags, times: float = 2, aim: str = _AIM) -> Advice:
         return Advice.to_try(aim, flags.change("gpu_memory_utilization", value, price))
     if not flags.on_gpu:
         return Advice(f"Raise VLLM_CPU_KVCACHE_SPACE, {aim}. The price: more memory.")
-    has_fp8 = not _BEFORE_AMPERE.search(flags.gpu_name or "")
+    has_fp8 = not _OLD_CARDS.search(flags.gpu_name or "")
     if has_fp8 and flags.cache_dtype in (None, "auto", "float16", "bfloat16"):
         halved = flags.change("cache_dtype", "fp8", "a little accuracy")
         return Advice.to_try("which halves each token's room in the KV cache", halved)
@@ -85,6 +90,11 @@ def _more_gpus(flags: Flags, aim: str) -> Advice:
     return Advice("No flag gives the KV cache much more room. Add a replica. The price: more GPUs.")
 
 
+def _preempts_often(totals: Totals) -> bool:
+    requests = totals.counts.get("requests", 0)
+    return requests > 0 and totals.preemptions >= max(_LEAST_PREEMPTIONS, CAUSE.share * requests)
+
+
 CAUSE = Cause(
     kind="preemption",
     headline="The KV cache is too small for this load, so requests wait or freeze.",
@@ -94,4 +104,5 @@ CAUSE = Cause(
     alert="VllmKvCacheTooSmall",
     meaning="The KV cache was full, so requests were kept waiting or put back",
     cure="Change the flag that sets the size of this server's KV cache",
+    without_cost=_preempts_often,
 )

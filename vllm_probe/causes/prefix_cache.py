@@ -8,6 +8,7 @@ from vllm_probe.ledger.evidence import LARGER_CACHES
 
 # A larger cache is advised if it would have kept this much of what was evicted.
 _WORTH_SHARE = 0.5
+_MORE_WORK_TIMES = 2
 _ROUTE = "send the requests that share a prefix to the same replica"
 
 
@@ -15,6 +16,8 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = totals.costliest(CAUSE.kind)
     if reason == "evicted":
         return _evicted(totals, flags)
+    if reason == "fell":
+        return _fell(totals, cost.since_us)
     if reason == "off":
         text = "The prefix cache is off, and prompts share their starts."
         change = flags.change("enable_prefix_caching", True, "a little CPU for each prompt")
@@ -65,6 +68,30 @@ def _evicted(totals: Totals, flags: Flags) -> Explanation:
     return Explanation(text, advice, [(None, evidence)])
 
 
+def _fell(totals: Totals, since_us: int) -> Explanation:
+    times = totals.counts.get("prompt_work_times", 1)
+    advice = Advice(
+        "Look for what changed then: text before the shared part of the prompts, such as a "
+        "timestamp; the routing; or more prefixes than the cache holds. The probe tells which."
+    )
+    began = [(since_us, "the first reading with fewer hits.")] if since_us else []
+    text = f"{note(totals, Flags())} A prompt now takes {times:,.1f} times the work."
+    return Explanation(text, advice, began)
+
+
+def note(totals: Totals, flags: Flags) -> str | None:
+    if "hits_before" not in totals.counts:
+        return None
+    before, after = (totals.counts[f"hits_{when}"] for when in ("before", "after"))
+    return f"The prefix cache's hits fell from {before:.0%} of the prompt tokens to {after:.0%}."
+
+
+def _fell_and_costs(totals: Totals) -> bool:
+    """Other traffic hits less too, so prompts of the same length must have become more work."""
+    times, share = (totals.counts.get(f"prompt_work_{name}") for name in ("times", "share"))
+    return (times or 0) >= _MORE_WORK_TIMES and (share is None or share >= CAUSE.share)
+
+
 def _aim(times: int) -> str:
     return f"toward a cache {'twice' if times == 2 else 'four times'} as large"
 
@@ -78,5 +105,7 @@ CAUSE = Cause(
     alert="VllmPrefixCacheMisses",
     meaning="The cache was off, a prefix was evicted, or shared text came after text that differs",
     cure="Turn the cache on or enlarge it, or put the shared text first",
+    note=note,
     needs_hook=True,
+    without_cost=_fell_and_costs,
 )

@@ -12,6 +12,22 @@ from vllm_probe.wording import QUEUE_LIMITS
 _ROOMY_KV_USAGE = 0.9
 # On most cards vLLM makes no CUDA graph for a larger decode batch.
 _LARGEST_GRAPH = 512
+_LARGE_BUDGET = 8192
+_ADD_A_REPLICA = (
+    "Add a replica, or send shorter prompts: larger steps would hardly compute them faster. The "
+    "price: more hardware."
+)
+# What vLLM's own statistics say of a wait whose limit they do not show.
+_UNCLEAR = {
+    "deferred": (
+        "Requests waited for a grammar to compile, for a LoRA slot or for a KV transfer.",
+        "Serve with BI100_PROFILE=1 to see which.",
+    ),
+    "unseen": (
+        "Requests waited in the queue, but not at a moment that was read, so the limit is unknown.",
+        "Run this again while they wait, or on the server's log or Prometheus, before you restart.",
+    ),
+}
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
@@ -23,6 +39,14 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     elif limit == "bulk":
         text = "Requests with one input waited in the queue behind requests with many."
         return Explanation(text, _bulk_last(flags))
+    elif limit == "prompts":
+        text = "Requests waited in the queue while prompts filled the engine's steps."
+        is_large = (flags.max_num_batched_tokens or 0) >= _LARGE_BUDGET
+        advice = Advice(_ADD_A_REPLICA) if is_large else _larger_steps(flags)
+        return Explanation(text, advice, describe_queue(cost))
+    elif limit in _UNCLEAR:
+        text, advised = _UNCLEAR[limit]
+        return Explanation(text, Advice(advised), describe_queue(cost))
     else:
         advice = Advice("Look in the server's log for what it did then. No flag is known to help.")
     text = f"Requests waited in the queue for {QUEUE_LIMITS.get(limit, QUEUE_LIMITS['other'])}."

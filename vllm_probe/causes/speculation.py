@@ -14,12 +14,18 @@ from vllm_probe.wording import counted, listed
 # The number of drafts is changed only for a gain of this much. Where they lose time, fewer must
 # promise the second gain, since some of their cost does not shrink with their number.
 _WORTH_TIMES, _WORTH_KEEPING_TIMES = 1.05, 1.15
+# Where the drafts' cost is not known: the acceptance that is poor, that of a position worth
+# keeping, and the accepted tokens a draft that are worth any drafting.
+_POOR_SHARE, _USEFUL_SHARE, _LEAST_GAIN = 0.3, 0.1, 0.2
+_LEAST_DRAFTS = 50
 _POSITIONS_SHOWN = 5
 _DRAFTS_BY_BATCH = (0, 32)
 _PRICE = "requests whose drafts were accepted lose that gain"
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
+    if CAUSE.kind in totals.unseen:
+        return _explain_acceptance(totals, flags)
     text = "Drafts cost more time than their accepted tokens save."
     best, now = best_drafts(totals), flags.speculative_num_speculative_tokens
     speeds = _speeds(totals)
@@ -43,9 +49,51 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
 
 def note(totals: Totals, flags: Flags) -> str | None:
     if (best := best_drafts(totals)) is None:
-        return None
+        return _acceptance(totals)
     number = f"{counted(best, 'draft token')} would be" if best else "No drafts would be"
     return " ".join([*_evidence(totals), f"{number} about the best."])
+
+
+def _acceptance(totals: Totals) -> str | None:
+    """vLLM's own statistics have this, and nothing of what drafts cost."""
+    if (share := totals.ratio("accepted_tokens", "drafted_tokens")) is None:
+        return None
+    return f"{share:.0%} of {totals.counts['drafted_tokens']:,.0f} draft tokens were accepted."
+
+
+def _by_position(totals: Totals) -> list[float]:
+    return [totals.ratio(name, "drafting_streams") or 0 for name in ACCEPTED]
+
+
+def _useful_drafts(totals: Totals) -> int:
+    shares = _by_position(totals)
+    return sum(s >= _USEFUL_SHARE for s in shares) if sum(shares) >= _LEAST_GAIN else 0
+
+
+def _are_wasted(totals: Totals) -> bool:
+    """Most positions are seldom accepted, and drafts are a real part of the work."""
+    counts, length = totals.counts, totals.ratio("drafted_tokens", "drafting_streams") or 0
+    return (
+        counts.get("drafting_streams", 0) >= _LEAST_DRAFTS
+        and counts.get("drafted_tokens", 0) >= counts.get("output_tokens", 0) / 2
+        and (totals.ratio("accepted_tokens", "drafted_tokens") or 0) < _POOR_SHARE
+        and (any(_by_position(totals)) or not counts.get("accepted_tokens"))
+        and _useful_drafts(totals) <= length / 2
+    )
+
+
+def _explain_acceptance(totals: Totals, flags: Flags) -> Explanation:
+    if best := _useful_drafts(totals):
+        now = flags.speculative_num_speculative_tokens
+        change = Change("--speculative-config.num_speculative_tokens", now, best, _PRICE)
+        advice = Advice.to_try("as later drafts are seldom accepted", change)
+    else:
+        change = Change("--speculative-config", True, False, _PRICE)
+        advice = Advice.to_try("as hardly a draft is accepted", change)
+    shown = min(_POSITIONS_SHOWN, flags.speculative_num_speculative_tokens or _POSITIONS_SHOWN)
+    shares = ", ".join(f"{share:.0%}" for share in _by_position(totals)[:shown])
+    evidence = [(None, f"Drafts accepted, from the first position on: {shares}.")]
+    return Explanation(f"Only {_acceptance(totals)}", advice, evidence, "Most drafts are wasted.")
 
 
 def best_drafts(totals: Totals) -> int | None:
@@ -99,4 +147,5 @@ CAUSE = Cause(
     cure="Draft fewer tokens, or none",
     note=note,
     needs_hook=True,
+    without_cost=_are_wasted,
 )

@@ -19,10 +19,19 @@ _REASONS = {
         "sleeping, and on the host for a suspended process.",
     ),
 }
+# These are from vLLM's own statistics.
+_WITHOUT_THE_PROBE = {
+    "outside_engine": "Requests spent much of their time outside the engine, in the API server or "
+    "on their way to the scheduler.",
+    "long_gaps": "Streams froze for over a second between two tokens.",
+}
 
 
 def explain(totals: Totals, flags: Flags) -> Explanation:
     reason, cost = totals.costliest(CAUSE.kind)
+    if reason in _WITHOUT_THE_PROBE:
+        advice = "Serve with BI100_PROFILE=1, and `vllm-probe summary` will say why."
+        return Explanation(_WITHOUT_THE_PROBE[reason], Advice(advice))
     text, each, advice = _REASONS.get(reason, _REASONS["slow_step"])
     evidence = [(w.time_unix_us, each.format(duration(w.us / 1000))) for w in cost.longest]
     return Explanation(f"{text} Nothing that the probe sees explains it.", Advice(advice), evidence)

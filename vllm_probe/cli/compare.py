@@ -1,19 +1,26 @@
 """`vllm-probe compare`."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from vllm_probe.cli import console, reading
 
+if TYPE_CHECKING:
+    from vllm_probe.analysis.read.selection import Selection
+    from vllm_probe.analysis.vllm_stats.compare import StatsComparison
+
 _LATENCY = "--fail-latency-above"
 
 
 def compare(
-    base: Annotated[str, typer.Argument(help="The earlier run: a folder, a file, a trace, or -.")],
+    base: Annotated[
+        str, typer.Argument(help="The earlier run: a folder, a file, a trace, a URL, or -.")
+    ],
     new: Annotated[
         str | None,
         typer.Argument(help="The run to judge against it. Leave it out for two periods of BASE."),
@@ -41,12 +48,14 @@ def compare(
     base_until: Annotated[str | None, typer.Option(metavar="TIME", help="Its end.")] = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    label: reading.Labels = None,
 ) -> None:
     """Why latency changed between two runs or periods: the traffic, or the server's speed."""
     from vllm_probe.analysis import compare as analysis
     from vllm_probe.analysis.read.errors import STDIN, InputError
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.read.torch_trace import find_traces
+    from vllm_probe.analysis.render import vllm_stats
     from vllm_probe.analysis.render.compare import show
     from vllm_probe.analysis.render.traces import show_comparison
     from vllm_probe.analysis.traces.compare import compare_folds
@@ -66,7 +75,13 @@ def compare(
         new = base if new is None else new
         if base == new == STDIN:
             raise InputError("Only one of BASE and NEW can be standard input.")
-        if not find_traces([base, new]):
+        if not (are_traces := find_traces([base, new])):
+            base, new = (
+                reading.rereadable([base]) * 2 if base == new else reading.rereadable([base, new])
+            )
+        if not are_traces and (stats := _of_statistics(base, new, periods, label)):
+            result, draw = stats.as_json(), partial(vllm_stats.show_comparison, stats)
+        elif not are_traces:
             with reading.workspace() as (database, progress):
                 sides = analysis.select_sides(base, new, *periods)
                 comparison = analysis.compare(database, *sides, threshold, progress)
@@ -82,6 +97,28 @@ def compare(
         draw()
     if fail_above is not None or fail_latency_above is not None:
         _gate(result, fail_above is not None, fail_latency_above)
+
+
+def _of_statistics(
+    base: str, new: str, periods: "tuple[Selection, Selection]", labels: list[str] | None
+) -> "StatsComparison | None":
+    """Within one source, a period that lacks its inner end reaches to the other period."""
+    from vllm_probe.analysis.read.errors import InputError
+    from vllm_probe.analysis.vllm_stats.compare import StatsComparison
+
+    before, after = periods
+    if base == new:
+        before = replace(before, until=before.until or after.since)
+        after = replace(after, since=after.since or before.until)
+    sides = reading.statistics([base], before, labels), reading.statistics([new], after, labels)
+    if sides[0] and sides[1]:
+        return StatsComparison(sides[0], sides[1])
+    if any(sides):
+        raise InputError(
+            "One side is the probe's records and the other vLLM's own statistics, which are not "
+            "measured alike. Give two of a kind."
+        )
+    return None
 
 
 def _gate(result: dict[str, Any], on_speed: bool, latency_percent: float | None) -> None:
@@ -101,6 +138,8 @@ def _gate(result: dict[str, Any], on_speed: bool, latency_percent: float | None)
             raise InputError("The gate cannot judge: an input has too few of its users' waits.")
         if on_speed and result.get("busy_host"):
             raise InputError("The gate cannot judge: the new run's host was busy.")
+        if on_speed and "source" in result["new"]:
+            raise InputError(f"The gate cannot judge steps without the probe. Use {_LATENCY}.")
         if on_speed and not result["comparable"]:
             raise InputError("The gate cannot judge: too few batches are of the same size.")
         for side in ("new", "base"):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm_probe.analysis.read.recording import Progress
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.traces.fold import Fold
+    from vllm_probe.analysis.vllm_stats.summary import StatsSummary
     from vllm_probe.formats.slo import Slo
 
 Phase = Annotated[str | None, typer.Option(help="Only this phase, such as decode.")]
@@ -29,6 +30,23 @@ Since = Annotated[
     ),
 ]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Up to this time.")]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--label",
+        metavar="NAME=VALUE",
+        help="From Prometheus, only the series with this label. It also takes != and =~, and can "
+        "be repeated. A bearer token goes in PROMETHEUS_TOKEN.",
+    ),
+]
+Sources = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="PATH_OR_URL...",
+        help="What the probe saved; or, for any vLLM server, its URL, a Prometheus server's, its "
+        "log or a saved /metrics. - is standard input.",
+    ),
+]
 Targets = Annotated[
     str | None,
     typer.Option(
@@ -89,6 +107,33 @@ def counter(description: str) -> Iterator[Callable[[], object]]:
     output = terminal.console(stderr=True)
     with Progress(*columns, console=output, transient=True, disable=not output.is_terminal) as bar:
         yield partial(bar.advance, bar.add_task(description, total=None))
+
+
+def rereadable(paths: Sequence[str]) -> list[str]:
+    from vllm_probe.analysis.vllm_stats.sources import spooled
+
+    with console.input_errors():
+        return spooled(paths)
+
+
+def statistics(
+    paths: Sequence[str],
+    selection: "Selection",
+    labels: Sequence[str] | None,
+    slo: str | None = None,
+    *,
+    apart: bool = False,
+) -> "StatsSummary | None":
+    """The summary of the PATHs, if they are vLLM's own statistics and not the probe's files."""
+    from vllm_probe.analysis.vllm_stats.sources import read_source
+    from vllm_probe.analysis.vllm_stats.summary import summarize
+
+    with console.input_errors(), progress_bar() as progress:
+        if not (source := read_source(paths, selection, labels or (), progress, apart=apart)):
+            return None
+        if given := targets(slo):
+            source.notes.append(f"The targets ({given}) cannot be judged without the probe.")
+        return summarize(source)
 
 
 def traces(paths: Sequence[str], selection: "Selection | None" = None) -> "Fold | None":

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
 
 
 def summary(
-    paths: console.Paths,
+    paths: reading.Sources,
     phase: reading.Phase = None,
     rank: reading.Rank = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    label: reading.Labels = None,
     slo: reading.Targets = None,
     as_json: console.AsJson = False,
     details: Annotated[
@@ -34,11 +35,19 @@ def summary(
     """
     from vllm_probe.analysis.history.summary import summarize_paths
     from vllm_probe.analysis.read.selection import Selection
+    from vllm_probe.analysis.render import vllm_stats
     from vllm_probe.analysis.render.summary import show_brief, show_details
 
     selection = Selection(phase, rank, since, until)
     if folded := reading.traces(paths, selection):
         show_fold(folded, as_json)
+        return
+    paths = reading.rereadable(paths)
+    if stats := reading.statistics(paths, selection, label, slo):
+        if as_json:
+            console.print_json(stats.as_json())
+        else:
+            vllm_stats.show_summary(stats, details)
         return
     with reading.workspace() as (database, progress):
         targets = reading.targets(slo)

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_probe.analysis.render import terminal
-from vllm_probe.cli import console
+from vllm_probe.cli import console, reading
 from vllm_probe.cli.serve_metrics import newest_readings
 
 if TYPE_CHECKING:
     from vllm_probe.analysis.top import Engine, Server, Snapshot
+    from vllm_probe.analysis.vllm_stats.replica import Source
 
 _REFRESH_S = 2
 # A server updates its counters once a second, so a shorter period would give a poor rate.
@@ -26,15 +27,18 @@ def top(
         list[str],
         typer.Argument(
             metavar="PATH_OR_URL...",
-            help="A server's BI100_PROFILE_DIR, a launch folder, or http://host:8000.",
+            help="A server's BI100_PROFILE_DIR or URL, a Prometheus server, or a plain log.",
         ),
     ],
+    label: reading.Labels = None,
 ) -> None:
     """A live view of one server or several. Off a terminal it prints once."""
     from vllm_probe.analysis.top import read_all
 
     with console.input_errors():
-        servers = [server for source in dict.fromkeys(sources) for server in _servers(source)]
+        servers = [
+            server for source in dict.fromkeys(sources) for server in _servers(source, label or [])
+        ]
     engines = read_all(servers)
     if terminal.console().is_terminal:
         with suppress(KeyboardInterrupt):
@@ -43,16 +47,17 @@ def top(
         _print_once(servers, engines)
 
 
-def _servers(source: str) -> list["Server"]:
+def _servers(source: str, labels: list[str]) -> list["Server"]:
+    from vllm_probe.analysis.read.endpoint import is_url
     from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.paths import launches, resolve, running_beside, server_directories
     from vllm_probe.analysis.top import Server
-    from vllm_probe.analysis.top.scrape import is_url
 
     if is_url(source) and not Path(source).is_dir():
-        return [Server.at(source)]
+        return [Server.at(source, labels)]
     if not resolve([source]).folders:
-        raise InputError(f"{source} is a file. Give a server's folder or URL, or run `summary`.")
+        read_file(source)
+        return [Server(source, partial(read_file, source))]
     directory, *others = server_directories(Path(source))
     if others:
         raise InputError(
@@ -65,16 +70,34 @@ def _servers(source: str) -> list["Server"]:
     return [Server(source, partial(read_folder, directory))]
 
 
+def read_file(path: str) -> "Source":
+    """A saved scrape, or the end of a plain log."""
+    from vllm_probe.analysis.read.errors import InputError
+    from vllm_probe.analysis.read.selection import Selection
+    from vllm_probe.analysis.top import LATELY
+    from vllm_probe.analysis.vllm_stats.sources import read_source
+
+    with suppress(InputError):
+        if source := read_source([path], LATELY):
+            return source
+    if source := read_source([path], Selection()):
+        return source
+    raise InputError(
+        f"{path} is a file with no statistics of vLLM's, or with the probe's records. Give a "
+        "server's folder or URL, or run `summary`."
+    )
+
+
 def read_folder(directory: Path) -> "Snapshot":
     """The newest launch, from its processes' memory or else from their saved states."""
     from vllm_probe.agent.metrics.exposition import StateCollector, true_at_s
+    from vllm_probe.analysis.read.endpoint import ScrapeError
     from vllm_probe.analysis.read.errors import InputError
     from vllm_probe.analysis.read.failures import find_failures
     from vllm_probe.analysis.read.paths import resolve
     from vllm_probe.analysis.read.reader import flags_of
     from vllm_probe.analysis.read.stuck import find_stuck
     from vllm_probe.analysis.top import Snapshot
-    from vllm_probe.analysis.top.scrape import ScrapeError
 
     def unreadable(error: Exception) -> None:
         raise ScrapeError("its folder is gone, or its state files are damaged") from error
@@ -99,12 +122,15 @@ def _print_once(servers: list["Server"], engines: list["Engine"]) -> None:
     from vllm_probe.analysis.top import read_all
 
     is_stuck = any(f.kind in ("stuck", "crash") for engine in engines for f in engine.findings)
-    if not is_stuck and any(engine.is_running for engine in engines):
-        time.sleep(_ONCE_S)
-        engines = read_all(servers)
+    if not is_stuck and any(engine.is_live for engine in engines):
+        # Without the probe, a queue is known only at the moments that are read.
+        readings = 1 if all(engine.has_probe for engine in engines) else 2 * _ONCE_S
+        for _ in range(readings):
+            time.sleep(_ONCE_S / readings)
+            engines = read_all(servers)
     for text, _ in screen(engines, _WIDTH):
         console.say(text)
-    if all(engine.period is None for engine in engines):
+    if all(engine.row is None for engine in engines):
         raise typer.Exit(2)
 
 

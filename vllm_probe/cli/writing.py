@@ -17,12 +17,13 @@ Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.
 
 
 def report(
-    paths: console.Paths,
+    paths: reading.Sources,
     output: Output,
     phase: reading.Phase = None,
     rank: reading.Rank = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    label: reading.Labels = None,
     slo: reading.Targets = None,
 ) -> None:
     """Write one HTML page, with plots, that works offline."""
@@ -34,6 +35,7 @@ def report(
         render,
         render_failed_start,
         render_fold,
+        render_stats,
     )
 
     with console.input_errors():
@@ -41,10 +43,14 @@ def report(
         script, targets = plotly_script(), reading.targets(slo)
     selection = Selection(phase, rank, since, until)
     folded = reading.traces(paths, selection)
+    paths = paths if folded else reading.rereadable(paths)
+    stats = None if folded else reading.statistics(paths, selection, label, slo)
     with reading.workspace() as (database, progress):
         try:
             if folded:
                 page, notes = render_fold(folded, script), folded.notes
+            elif stats:
+                page, notes = render_stats(stats, script), stats.source.notes
             else:
                 summary, recording = summarize_paths(
                     database, paths, selection, progress, slo=targets

@@ -20,6 +20,9 @@ COMPILE, GC_IN_FORWARD, SLOW_FORWARD = (
 API_INPUT, API_OUTPUT = "api_server/input", "api_server/output"
 DETOKENIZING = "api_server/detokenizing"
 SLOW_STEP, NO_STEP = "unexplained/slow_step", "unexplained/no_step"
+# Only vLLM's own statistics give these.
+OUTSIDE_ENGINE, LONG_GAPS = "unexplained/outside_engine", "unexplained/long_gaps"
+HITS_FELL = "prefix_cache/fell"
 
 SAMPLING, PROMPT_LOGPROBS = "sampling/options", "sampling/prompt_logprobs"
 DRAFTS, GRAMMAR_MASKS = "speculation/drafts", "grammar/masks"

@@ -44,7 +44,7 @@ def find_failures(inputs: Inputs, period: Period = ALL_TIME) -> list[Failure]:
         verdict = launch_verdict(folders)
         if verdict.status == "failed":
             if (verdict.unix_us or 0) <= period.last_us:
-                found.append(_describe(verdict))
+                found.append(describe_failure(verdict))
         elif bundles := [path for folder in folders for path in folder.glob(layout.BUNDLES)]:
             what = verdict.describe() if verdict.cause else "it hung, or failed as it stopped"
             text = f"The server left a crash bundle, though it did not die of that: {what}."
@@ -62,11 +62,11 @@ def find_failures(inputs: Inputs, period: Period = ALL_TIME) -> list[Failure]:
             # A start that failed, and was put right, cost no request anything.
             served_and_died = verdict.status == "failed" and verdict.ready is not False
             if served_and_died and period.overlaps(verdict.unix_us or 0, verdict.unix_us or 0):
-                found.append(_describe(verdict, folders[0].name))
+                found.append(describe_failure(verdict, folders[0].name))
     return found
 
 
-def _describe(verdict: Verdict, earlier_launch: str | None = None) -> Failure:
+def describe_failure(verdict: Verdict, earlier_launch: str | None = None) -> Failure:
     subject = f"An earlier launch, {earlier_launch}," if earlier_launch else "The server"
     cause = verdict.cause
     assert cause is not None

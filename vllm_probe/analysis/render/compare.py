@@ -80,7 +80,7 @@ def show(result: Comparison) -> None:
                 or (row.statistic == "mean" and not is_per_layer(row.region))
             ],
         )
-    _show_startups(result.base.startup, result.new.startup)
+    show_startups(result.base.startup, result.new.startup)
     _show_differences(result.differences)
     terminal.say()
     for name, side in (("Base", result.base), ("New", result.new)):
@@ -125,7 +125,7 @@ def _show_hits(before: float | None, after: float | None) -> None:
     terminal.say()
 
 
-def _show_startups(base: StartupTimes | None, new: StartupTimes | None) -> None:
+def show_startups(base: StartupTimes | None, new: StartupTimes | None) -> None:
     """Two periods of one launch have the same."""
     if base and new and base != new:
         sides = [each.phases_s | {"whole": each.total_s} for each in (base, new)]

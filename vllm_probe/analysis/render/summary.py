@@ -1,6 +1,7 @@
 """A summary in the terminal: the verdict, what users felt, the causes, and the tables."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_probe.analysis.render import terminal
@@ -27,15 +28,14 @@ class _Paragraph(NamedTuple):
         return max(1, len(lines))
 
 
-_CAUSES = _Paragraph("Causes, the most costly first (times are UTC)", "bold")
+_CAUSES = "Causes, the most costly first (times are UTC)"
 
 
 def show_brief(summary: Summary) -> None:
     """One screen. Plain facts fill the room that the causes leave."""
     above = [_Paragraph(summary.verdict, _STYLES[summary.healthy]), *_spaced(_latency(summary))]
-    if problems := summary.problems:
-        above += _spaced([_CAUSES, *_in_full(1, problems[0])])
-        above += [_in_brief(number, each) for number, each in enumerate(problems[1:], 2)]
+    problems = summary.problems
+    above += _causes(problems, False)
     more = "the other causes' evidence and advice, and " if problems[1:] else ""
     read = [summary.scope.lines[0], *summary.scope.data.notes]
     below = _spaced([*map(_Paragraph, read), _Paragraph(f"Add --details for {more}the tables.")])
@@ -53,12 +53,27 @@ def show_details(summary: Summary) -> None:
     terminal.paragraph(summary.verdict, _STYLES[summary.healthy])
     show_section(summary.latency)
     show_section(summary.targets)
-    causes = [part for each in enumerate(summary.problems, 1) for part in _in_full(*each)]
-    _show(_spaced(causes and [_CAUSES, *causes]))
+    show_causes(summary.problems, True)
     _show(_spaced([_Paragraph(finding.text, prefix="* ") for finding in summary.facts]))
     _show(_spaced(list(map(_Paragraph, [*summary.scope.lines, *summary.scope.data.notes]))))
     for section in summary.sections_except(summary.scope, summary.latency, summary.targets):
         show_section(section)
+
+
+def show_causes(problems: Sequence[Finding], details: bool, title: str = _CAUSES) -> None:
+    _show(_causes(problems, details, title))
+
+
+def _causes(problems: Sequence[Finding], details: bool, title: str = _CAUSES) -> list[_Paragraph]:
+    """Without `details`, only the first is in full."""
+    parts = [
+        part
+        for number, each in enumerate(problems, 1)
+        for part in (
+            _in_full(number, each) if details or number == 1 else [_in_brief(number, each)]
+        )
+    ]
+    return _spaced(parts and [_Paragraph(title, "bold"), *parts])
 
 
 def show_section(section: Section[object]) -> None:

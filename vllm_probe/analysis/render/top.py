@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.summary import headline, urgency
 from vllm_probe.analysis.top import Engine
-from vllm_probe.analysis.top.counts import Counts
+from vllm_probe.analysis.top.row import Row
 from vllm_probe.wording import whole
 
 # A line's text, and its rich style.
@@ -16,6 +16,9 @@ _COLUMNS = ("run", "wait", "KV", "hits", "tok/s", "p50", "p99", "first", "preemp
 _WIDTHS = (4, 5, 4, 4, 6, 6, 6, 6, 7, 5)
 _KEY = "p50 and p99 are between tokens, and first is the p99 to the first token, in ms."
 _POOLING_KEY = "tok/s counts input tokens, and first is the p99 to a request's result, in ms."
+_WITHOUT_THE_PROBE = (
+    "vLLM's own statistics cannot show what makes a step slow. Serve with BI100_PROFILE=1 for that."
+)
 _MAX_OTHERS = 5
 
 
@@ -29,10 +32,11 @@ def screen(engines: list[Engine], width: int) -> list[Line]:
     name_width = min(name_width, max(len("server"), *(len(_one_line(e.name)) for e in engines)))
     lines += [("", None), (_row("server", _COLUMNS, name_width), "bold")]
     for engine in engines:
-        cells = [cell or "-" for cell in _cells(engine)]
+        cells = [cell or "-" for cell in _cells(engine.row)]
         lines.append((_row(engine.name, cells, name_width), "red" if engine.findings else None))
     keys = dict.fromkeys(_POOLING_KEY if engine.is_pooling else _KEY for engine in engines)
     notes = [*keys, *(f"{engine.name} {engine.note}." for engine in engines if engine.note)]
+    notes += [_WITHOUT_THE_PROBE] * any(not engine.has_probe for engine in engines)
     lines.append(("", None))
     return lines + [
         (part, "dim") for note in notes for part in terminal.wrap(_one_line(note), width)
@@ -47,7 +51,7 @@ def _verdict(engines: list[Engine]) -> Iterator[Line]:
     found = [(engine, finding) for engine in engines for finding in engine.findings]
     found.sort(key=lambda pair: urgency(pair[1]))
     several = len(engines) > 1
-    if unread := sum(engine.period is None for engine in engines):
+    if unread := sum(engine.row is None for engine in engines):
         subject = f"{unread} of {len(engines)} servers" if several else "The server"
         yield f"{subject} cannot be read.", "bold red"
     for number, (engine, finding) in enumerate(found[: 1 + _MAX_OTHERS]):
@@ -62,9 +66,9 @@ def _verdict(engines: list[Engine]) -> Iterator[Line]:
             )
     if found or unread:
         return
-    if not all(engine.is_judged and not engine.note for engine in engines):
+    if not all(engine.has_probe and not engine.note for engine in engines):
         yield "No problem shows, but see the note below.", "bold"
-    elif any(engine.had_work for engine in engines):
+    elif any(engine.row and engine.row.had_work for engine in engines):
         yield "Healthy: nothing holds tokens up for long.", "bold green"
     else:
         yield "Idle: no request has been served in this period.", "bold"
@@ -77,37 +81,21 @@ def _row(name: str, cells: tuple[str, ...] | list[str], name_width: int) -> str:
     return " ".join([name.ljust(name_width), *map(str.rjust, cells, _WIDTHS)])
 
 
-def _cells(engine: Engine) -> list[str | None]:
-    if engine.period is None:
+def _cells(row: Row | None) -> list[str | None]:
+    if row is None:
         return [None] * len(_COLUMNS)
-    counts, seconds = engine.period.counts, engine.period.seconds
-
-    def first_known(*keys: tuple[str, ...]) -> float | None:
-        return next((v for key in keys if (v := counts.value(*key)) is not None), None)
-
-    kv_usage = first_known(
-        ("kv_cache_usage_ratio",), ("vllm:kv_cache_usage_perc",), ("vllm:gpu_cache_usage_perc",)
-    )
-    tokens = first_known(("output_tokens_total",), ("vllm:generation_tokens_total",))
-    prompts, hits = (counts.value("evidence_total", f"{n}_tokens") for n in ("prompt", "cached"))
-    if engine.is_pooling:
-        tokens, prompts = prompts, hits and prompts
     return [
-        whole(first_known(("requests", "running"), ("vllm:num_requests_running",))),
-        whole(first_known(("requests", "waiting"), ("vllm:num_requests_waiting",))),
-        None if kv_usage is None else f"{kv_usage:.0%}",
-        f"{(hits or 0) / prompts:.0%}" if prompts else None,
-        whole(tokens / seconds) if tokens is not None and seconds else None,
-        _quantile_ms(counts, "inter_token_seconds", 0.5),
-        _quantile_ms(counts, "inter_token_seconds", 0.99),
-        _quantile_ms(counts, "first_token_seconds", 0.99),
-        whole(first_known(("preemptions_total",), ("vllm:num_preemptions_total",))),
-        "all" if seconds is None else f"{seconds:.0f} s",
+        whole(row.running),
+        whole(row.waiting),
+        *(None if share is None else f"{share:.0%}" for share in (row.kv_usage, row.hit_share)),
+        whole(row.tokens_per_s),
+        *map(_in_ms, row.waits_s),
+        whole(row.preemptions),
+        "all" if row.seconds is None else f"{row.seconds:.0f} s",
     ]
 
 
-def _quantile_ms(counts: Counts, histogram: str, share: float) -> str | None:
-    seconds = counts.quantile(histogram, share)
+def _in_ms(seconds: float | None) -> str | None:
     if seconds is None:
         return None
     return f"{1000 * seconds:,.{int(seconds < 0.1)}f}" if math.isfinite(seconds) else "long"

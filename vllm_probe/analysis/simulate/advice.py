@@ -6,6 +6,7 @@ from dataclasses import replace
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.simulate.capacity import (
+    OVERLOADED,
     Overload,
     find_overload,
     replicas_for,
@@ -123,7 +124,7 @@ def overload_finding(planner: Planner, rows: list[RequestRow]) -> Finding | None
         f"{rate(overload.arrivals_per_s)} requests a second arrived. In replays, no flags let this "
         f"server finish more than {rate(overload.most_per_s)}.",
         advice=_more_replicas(planner, overload),
-        headline="The server is overloaded: more work arrives than any flags can serve.",
+        headline=OVERLOADED,
     )
 
 

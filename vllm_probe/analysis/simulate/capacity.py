@@ -20,7 +20,8 @@ _LEAST_SHARE, _PRECISION = 1 / 32, 0.04
 # The limits that stand for the best flags, and how much larger a capped KV cache is taken to get.
 _LARGE_SEQS, _LARGE_STEP_TOKENS, _TIMES_LARGER = 256, 8192, 16
 # An overload lasts this long, and leaves more requests behind than this and than chance would.
-_MIN_OVERLOAD_US, _MIN_BACKLOG, _DEVIATIONS = 5_000_000, 15, 2.5
+_MIN_OVERLOAD_US, MIN_BACKLOG, _DEVIATIONS = 5_000_000, 15, 2.5
+OVERLOADED = "The server is overloaded: more work arrives than any flags can serve."
 
 
 class Overload(NamedTuple):
@@ -99,7 +100,7 @@ def _longest_backlog(rows: list[RequestRow], per_s: float) -> Overload | None:
     span_us, count = rows[peak].monotonic_us - rows[first].monotonic_us, peak - first
     waits_us = [row.first_token_us or row.end_us for row in rows]
     own_us = sum(us for us, (_, own) in zip(waits_us, backlogs, strict=True) if own == first)
-    if span_us < _MIN_OVERLOAD_US or backlog < max(_MIN_BACKLOG, _DEVIATIONS * math.sqrt(count)):
+    if span_us < _MIN_OVERLOAD_US or backlog < max(MIN_BACKLOG, _DEVIATIONS * math.sqrt(count)):
         return None
     overload = Overload(rows[first], span_us / 1e6, 1e6 * count / span_us, per_s)
     return overload if 2 * own_us >= sum(waits_us) else None

@@ -5,9 +5,12 @@ from msgspec import Struct
 from vllm_probe.analysis.read.paths import Inputs, read_launch
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.launch import Startup
 from vllm_probe.wording import duration, listed, percent
 
 NAMES = {
+    # A log does not tell the next three apart.
+    "set_up": "imports and set-up",
     "imports": "imports",
     "config": "reading the configuration",
     "devices": "setting up devices",
@@ -23,6 +26,8 @@ NAMES = {
 _KEEP = "on a volume that outlives the server"
 _CURES = {
     "imports": "keep Python's packages on a local disk, with compiled bytecode",
+    "set_up": "keep Python's packages on a local disk, and set HF_HUB_OFFLINE=1 once the model is "
+    "cached",
     "config": "set HF_HUB_OFFLINE=1 once the model is cached, and keep VLLM_CACHE_ROOT " + _KEEP,
     "weights": "keep the weights on a faster local disk",
     "graphs": "capture fewer sizes of graph, which slows the batches left out",
@@ -53,7 +58,10 @@ class StartupData(Struct):
 def measure_startup(inputs: Inputs) -> StartupTimes | None:
     """Of the newest launch that saved it."""
     launches = [each for each in map(read_launch, inputs.folders) if each and each.startup]
-    saved = max(launches, key=lambda each: each.created_at).startup if launches else None
+    return _with_advice(max(launches, key=lambda e: e.created_at).startup if launches else None)
+
+
+def _with_advice(saved: Startup | None) -> StartupTimes | None:
     if saved is None or not saved.total_s > 0:
         return None
     cures = dict(_CURES)
@@ -72,7 +80,15 @@ def measure_startup(inputs: Inputs) -> StartupTimes | None:
 
 
 def section(inputs: Inputs) -> Section[StartupData]:
-    if (times := measure_startup(inputs)) is None:
+    return _section(measure_startup(inputs))
+
+
+def describe(saved: Startup | None) -> Section[StartupData]:
+    return _section(_with_advice(saved))
+
+
+def _section(times: StartupTimes | None) -> Section[StartupData]:
+    if times is None:
         return Section(StartupData())
     rows = [
         (name, f"{seconds:,.1f}", percent(seconds / times.total_s))

@@ -1,25 +1,35 @@
 """The present state of some servers, from their metrics."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
 
+from vllm_probe.analysis.read.endpoint import Endpoint, ScrapeError
+from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.failures import Failure
-from vllm_probe.analysis.read.stuck import Stuck
+from vllm_probe.analysis.read.probe_metrics import Counts, Metrics, dropped, parse
+from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.analysis.read.stuck import STUCK_S, Stuck
+from vllm_probe.analysis.summary import from_metrics
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
-from vllm_probe.analysis.top import findings
-from vllm_probe.analysis.top.counts import Counts, dropped, parse
 from vllm_probe.analysis.top.history import History, Period
-from vllm_probe.analysis.top.scrape import Endpoint, ScrapeError
+from vllm_probe.analysis.top.row import Row
+from vllm_probe.analysis.vllm_stats import scrapes
+from vllm_probe.analysis.vllm_stats.findings import judge
+from vllm_probe.analysis.vllm_stats.prometheus import Prometheus
+from vllm_probe.analysis.vllm_stats.replica import Source
+from vllm_probe.analysis.vllm_stats.sources import identify
 from vllm_probe.causes.finding import Finding
 from vllm_probe.causes.flags import Flags
 
 WINDOW_S = 30
+# Prometheus and a log have a reading only every 10 s or more. They are read again this often.
+LATELY, _AGAIN_S = Selection(since="3m"), 10
 _MAX_READERS = 32
 _API_SERVER = -1
 
@@ -41,50 +51,85 @@ class Engine:
 
     name: str
     # None if the server could not be read.
-    period: Period | None = None
+    row: Row | None = None
     findings: list[Finding] = field(default_factory=list)
     # What limits the figures, to follow the name.
     note: str | None = None
-    is_running: bool = False
+    # Whether reading it again in some seconds would say more.
+    is_live: bool = False
     is_pooling: bool = False
-
-    @property
-    def is_judged(self) -> bool:
-        return bool(self.period and self.period.counts.value("request_seconds_total") is not None)
-
-    @property
-    def had_work(self) -> bool:
-        return bool(self.period and any(self.period.counts.totals.values()))
+    has_probe: bool = True
 
 
 class Server:
-    """`read` raises ScrapeError if the server cannot be read."""
+    """`read` raises ScrapeError or InputError if the server cannot be read."""
 
-    def __init__(self, name: str, read: Callable[[], Snapshot]) -> None:
+    def __init__(self, name: str, read: Callable[[], Snapshot | Source]) -> None:
         self.name = name
         self._read = read
         self._histories: defaultdict[int | None, History] = defaultdict(lambda: History(WINDOW_S))
+        self._pages: deque[tuple[float, scrapes.Page]] = deque()
         self._process_start: str | None = None
+        self._source: tuple[float, list[Engine]] | None = None
 
     @classmethod
-    def at(cls, url: str) -> "Server":
+    def at(cls, url: str, labels: Sequence[str] = ()) -> "Server":
         endpoint = Endpoint(url)
-        return cls(endpoint.name, lambda: Snapshot(endpoint.fetch(), time.time()))
+
+        def read() -> Snapshot | Source:
+            found = identify(endpoint)
+            if isinstance(found, Prometheus):
+                return found.read(found.period(LATELY), labels)
+            return Snapshot(found, time.time())
+
+        return cls(endpoint.name, read)
 
     def engines(self) -> list[Engine]:
         """Read it again. Until there are two readings, the period is since the server's start."""
+        if self._source and time.monotonic() - self._source[0] < _AGAIN_S:
+            return self._source[1]
         try:
             snapshot = self._read()
+            if isinstance(snapshot, Source):
+                self._source = time.monotonic(), _engines_of(snapshot)
+                return self._source[1]
             metrics = parse(snapshot.text)
-        except ScrapeError as error:
-            return self._unread(str(error))
+        except (ScrapeError, InputError) as error:
+            return self._unread(str(error).removesuffix("."))
         except (ValueError, KeyError, msgspec.DecodeError):
             return self._unread("its reply is not Prometheus's text format")
-        if not (metrics.has_probe or metrics.has_vllm or snapshot.failures):
-            return self._unread("it has no metrics of vLLM or of the probe")
         if metrics.process_start != self._process_start:
             self._process_start = metrics.process_start
             self._histories.clear()
+            self._pages.clear()
+        engines = (
+            self._of_probe(snapshot, metrics) if metrics.has_probe or snapshot.failures else []
+        )
+        is_judged = any(
+            each.value("request_seconds_total") is not None for each in metrics.engines.values()
+        )
+        if is_judged or not (own := self._of_vllm(snapshot)):
+            return engines or self._unread("it has no metrics of vLLM or of the probe")
+        found = [finding for engine in engines for finding in engine.findings]
+        own[0] = replace(own[0], findings=[*found, *own[0].findings])
+        return (
+            [replace(each, note=engines[0].note, has_probe=True) for each in own]
+            if engines
+            else own
+        )
+
+    def _of_vllm(self, snapshot: Snapshot) -> list[Engine]:
+        pages = self._pages
+        pages.append((snapshot.time_s, scrapes.page_of(snapshot.text)))
+        while len(pages) > 2 and snapshot.time_s - pages[1][0] >= WINDOW_S:
+            pages.popleft()
+        replicas = scrapes.timed_replicas(list(pages), self.name)
+        if len(pages) > 1:
+            replicas = [replace(each, counted=None) for each in replicas]
+        source = Source("url", replicas, "", stuck_after_s=STUCK_S)
+        return [replace(each, is_live=True) for each in _engines_of(source)]
+
+    def _of_probe(self, snapshot: Snapshot, metrics: Metrics) -> list[Engine]:
         shown = dict(metrics.engines)
         unranked = shown.pop(None, Counts())
         shown = shown or {None: unranked}
@@ -96,9 +141,8 @@ class Server:
             period = self._histories[rank].add(snapshot.time_s, shown[rank])
             if period is None or not snapshot.running:
                 period = Period(shown[rank])
-            limits = {k: round(v) for k, v in period.counts.by_label("scheduler_limit").items()}
-            flags = Flags.of(limits, metrics.flags, msgspec.to_builtins(snapshot.flags or Flags()))
-            found = findings.judge(period.counts, api_server, flags)
+            flags = metrics.flags_of(period.counts, msgspec.to_builtins(snapshot.flags or Flags()))
+            found = from_metrics.judge(period.counts, api_server, flags)
             if snapshot.failures:
                 others = [finding for finding in found if finding.kind != "crash"]
                 # It is the whole server's, so only its first engine shows it.
@@ -109,20 +153,28 @@ class Server:
             note = None
             if not snapshot.running:
                 note = "is not running"
-            elif not metrics.has_probe:
-                note = "runs without the probe, so causes cannot be seen; set BI100_PROFILE=1"
             elif unranked.by_label("not_recording") or period.counts.by_label("not_recording"):
                 note = "is not recording everything; its log and `vllm-probe summary` say why"
             elif any(dropped(counts) for counts in (period.counts, api_server)):
                 note = "has lost data, and `vllm-probe summary` says for which period"
             elif period.counts.value("request_seconds_total") is None:
-                note = "has no scheduler metrics, so causes cannot be seen"
+                note = "has no scheduler metrics of the probe's, so most causes cannot be seen"
             name = f"{self.name} DP{rank}" if len(shown) > 1 else self.name
-            engines.append(Engine(name, period, found, note, snapshot.running, flags.is_pooling))
+            row = Row.of_probe(period, flags.is_pooling)
+            engines.append(Engine(name, row, found, note, snapshot.running, flags.is_pooling))
         return engines
 
     def _unread(self, reason: str) -> list[Engine]:
         return [Engine(self.name, note=f"cannot be read: {reason}")]
+
+
+def _engines_of(source: Source) -> list[Engine]:
+    engines, failures = [], source.failures
+    for replica in source.replicas:
+        found = [*failures, *(each for each in judge(replica, source).findings if each.problem)]
+        engines.append(Engine(replica.name, Row.of_vllm(replica), found, has_probe=False))
+        failures = []
+    return engines
 
 
 def read_all(servers: Sequence[Server]) -> list[Engine]:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from vllm_probe.analysis.top.counts import Counts
+from vllm_probe.analysis.read.probe_metrics import Counts
 
 # A state file that is read twice gives the same time, but for the clocks' jitter.
 _SAME_MOMENT_S = 0.05

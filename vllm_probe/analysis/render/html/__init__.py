@@ -18,12 +18,14 @@ from vllm_probe.analysis.render.html import (
     opening,
     timeline,
     trend,
+    vllm_stats,
 )
 from vllm_probe.analysis.render.html.markup import folded, heading, paragraphs, section, table, text
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.analysis.traces.fold import Fold
 from vllm_probe.analysis.traces.summary import summarize_fold
+from vllm_probe.analysis.vllm_stats.summary import StatsSummary
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.slo import Slo
 
@@ -80,6 +82,12 @@ def render_fold(folded: Fold, script: str) -> str:
     # The notes name files on the author's machine.
     about = paragraphs(*(line for line in summary.scope.lines if line not in folded.notes))
     return _page(None, about, "".join(body), script)
+
+
+def render_stats(summary: StatsSummary, script: str) -> str:
+    """The page of vLLM's own statistics."""
+    about = paragraphs(summary.read, *summary.source.notes, summary.cannot_show)
+    return _page(None, about, vllm_stats.body(summary), script)
 
 
 def render_failed_start(paths: Sequence[str]) -> str | None:

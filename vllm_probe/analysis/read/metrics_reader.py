@@ -1,6 +1,6 @@
 """Reads the ledger's totals back from a period's metrics."""
 
-from vllm_probe.analysis.top.counts import Counts
+from vllm_probe.analysis.read.probe_metrics import Counts
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats.totals import FREEZE_US, Totals
 from vllm_probe.ledger import parts

@@ -1,4 +1,4 @@
-"""The part of a /metrics text that `top` uses, for each engine."""
+"""The probe's own part of a /metrics text, for each engine."""
 
 import math
 import re
@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 
 _PROBE = "vllm_probe_"
-# Each metric, with the labels that tell its rows apart. vLLM's own stand in for missing ones.
+# Each metric, with the labels that tell its rows apart.
 _TOTALS = {
     "inter_token_seconds_bucket": "le",
     "first_token_seconds_bucket": "le",
@@ -34,8 +35,6 @@ _TOTALS = {
     "dropped_total": "what",
     "stall_seconds_total": "kind",
     "stalls_total": "kind",
-    "vllm:generation_tokens_total": "",
-    "vllm:num_preemptions_total": "",
 }
 _GAUGES = {
     "requests": "state",
@@ -45,16 +44,10 @@ _GAUGES = {
     "forward_in_flight_seconds": "",
     "all_reduce_status": "status",
     "not_recording": "reason",
-    "vllm:num_requests_running": "",
-    "vllm:num_requests_waiting": "",
-    "vllm:kv_cache_usage_perc": "",
-    "vllm:gpu_cache_usage_perc": "",
 }
 _LABELS = _TOTALS | _GAUGES
 # The parser takes a tenth of a second over a whole scrape, so it is given only these lines.
-_WANTED = re.compile(
-    "\n((?:{})[{{ ].*)".format("|".join(n if ":" in n else _PROBE + n for n in _LABELS))
-)
+_WANTED = re.compile("\n((?:{})[{{ ].*)".format("|".join(_PROBE + name for name in _LABELS)))
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 # vLLM and the probe each give settings in one series' labels.
 _SETTINGS = [
@@ -93,16 +86,20 @@ class Counts:
         return max((float(le) for le, below in buckets.items() if below < count), default=0)
 
     def quantile(self, histogram: str, share: float) -> float | None:
-        """As Prometheus estimates it, but infinite if it is past the last edge."""
-        buckets = sorted((float(le), n) for le, n in self.by_label(f"{histogram}_bucket").items())
-        if not buckets or buckets[-1][1] <= 0:
-            return None
-        rank, low_edge, low_count = share * buckets[-1][1], 0.0, 0.0
-        for edge, count in buckets:
-            if count >= rank:
-                return low_edge + (edge - low_edge) * (rank - low_count) / (count - low_count)
-            low_edge, low_count = edge, count
+        edges = self.by_label(f"{histogram}_bucket")
+        return quantile(sorted((float(le), n) for le, n in edges.items()), share)
+
+
+def quantile(buckets: list[tuple[float, float]], share: float) -> float | None:
+    """As Prometheus estimates it, but infinite if it is past the last edge."""
+    if not buckets or buckets[-1][1] <= 0:
         return None
+    rank, low_edge, low_count = share * buckets[-1][1], 0.0, 0.0
+    for edge, count in buckets:
+        if count >= rank:
+            return low_edge + (edge - low_edge) * (rank - low_count) / (count - low_count)
+        low_edge, low_count = edge, count
+    return None
 
 
 def dropped(counts: Counts) -> bool:
@@ -115,10 +112,13 @@ class Metrics:
     # By DP rank. What has none, such as the API server, is under None.
     engines: dict[int | None, Counts]
     has_probe: bool
-    has_vllm: bool
     # It changes when another process answers. Some servers do not give it.
     process_start: str | None
     flags: dict[str, object]
+
+    def flags_of(self, counts: Counts, *more: dict[str, object]) -> Flags:
+        limits = {k: round(v) for k, v in counts.by_label("scheduler_limit").items()}
+        return Flags.of(limits, self.flags, *more)
 
 
 def parse(body: bytes) -> Metrics:
@@ -132,7 +132,7 @@ def parse(body: bytes) -> Metrics:
             if _LABELS[name] == "le" and not float(label) >= 0:
                 raise ValueError("a bucket's edge is not a time")
             if 0 <= sample.value < math.inf:
-                engine = labels.get("dp_rank", labels.get("engine", ""))
+                engine = labels.get("dp_rank", "")
                 rank = labels.get("tp_rank", ""), labels.get("pp_rank", "")
                 by_rank[(engine, *rank, (name, label))] += sample.value
     engines: defaultdict[int | None, Counts] = defaultdict(Counts)
@@ -145,7 +145,6 @@ def parse(body: bytes) -> Metrics:
     return Metrics(
         dict(engines),
         f"\n{_PROBE}" in text,
-        "\nvllm:" in text,
         started[1] if started else None,
         _flags(text),
     )
