@@ -202,8 +202,8 @@ EXPORTS = {
         ["\n" + json.dumps({"log": line}, indent=4) for line in lines]
     ),
     "cloudwatch csv": lambda lines: table(("timestamp", "message"), *timed(lines)),
-    "cloudwatch csv with semicolons": lambda x: table(
-        ("timestamp", "message"), *timed(x), delimiter=";"
+    "cloudwatch csv from a spreadsheet": lambda x: table(
+        ("Timestamp", "MESSAGE"), *timed(x), delimiter=";"
     ),
     "insights csv": insights_csv,
     "insights csv, fluent bit in parts": through_fluent_bit(insights_csv, 70),
@@ -221,6 +221,7 @@ EXPORTS = {
     "journalctl json-pretty -r": lambda lines: indented(*journal(lines)[::-1]),
     "journalctl json -r": lambda lines: text(map(json.dumps, journal(lines)[::-1])),
     "journalctl export": lambda lines: journal_export(journal(lines)),
+    "journalctl export, crlf": lambda x: journal_export(journal(x)).replace(b"\n", b"\r\n"),
     "journalctl export -r": lambda lines: journal_export(journal(lines)[::-1]),
     "journalctl short-iso -r": journal_reversed("%Y-%m-%dT%H:%M:%S+00:00"),
 }

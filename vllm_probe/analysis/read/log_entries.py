@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from datetime import datetime, timedelta
+from itertools import chain
 from typing import Any, NamedTuple
 
 LOKI_LABELS = ("namespace", "pod", "container", "host", "instance", "service_name", "filename")
@@ -77,8 +78,17 @@ def entry_of(record: dict[str, Any]) -> Entry | None:
         if key in ("message", "line") and _is_formatted(record):
             return None
         source = "/".join(str(name) for path in fields.sources if (name := field_at(record, path)))
-        return Entry(_text(record[key]), unix_ns(time), source or None)
+        text = _text(record[key] if key == "MESSAGE" else record[key] or "")
+        return Entry(text, unix_ns(time), source or None)
     return None
+
+
+def spelled(columns: list[str]) -> list[str]:
+    """A table's columns as the services spell them, whatever their case."""
+    known = [*(name for fields in _SERVICES for name in chain(*fields)), "jsonPayload.message"]
+    names = {name.lower(): name for name in known}
+    wanted = [names.get(column.lower(), column) for column in columns]
+    return [old if new in columns else new for old, new in zip(columns, wanted, strict=True)]
 
 
 def unix_ns(time: object) -> int | None:

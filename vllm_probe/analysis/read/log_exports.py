@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from vllm_probe.analysis.read.blocks import MAX_LINE_BYTES, Damage
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.log_entries import Entry, entry_of, unix_ns
+from vllm_probe.analysis.read.log_entries import Entry, entry_of, spelled, unix_ns
 from vllm_probe.analysis.read.log_order import falls_and_rises, is_newest_first, turned_round
 from vllm_probe.analysis.read.log_wrappers import json_value
 
@@ -27,7 +27,7 @@ _ABOVE = rb"((?:.{0,1000}\n){0,3}?)"
 _LISTS = ("events", "logEvents", "results", "entries", "result")
 _JSON = rb'(?=[\[{]\s*\n|\[ *[\[{"]|\{.{0,2000}?"(?:%b)" ?: ?\[)' % "|".join(_LISTS).encode()
 _NEXT_DOCUMENT = re.compile(r'\s*(?=\{\s*"|\[\s*[\[{"\]])')
-_JOURNAL_FIELD = re.compile(rb"(\w+)(?:=(.*)\n|\n([\s\S]{8}))|\n")
+_JOURNAL_FIELD = re.compile(rb"(\w+)(?:=(.*?)\r?\n|\n([\s\S]{8}))|\s*\n")
 # CloudWatch counts in milliseconds. That tells this line from others that begin with a time.
 _TAILED = rb"(\d{4}-\d\d-\d\dT[\d:]{8}(?:\.\d{3}000)?\+00:00) (\S+)(?: |(?=\r?$))"
 
@@ -76,14 +76,17 @@ def _from_csv(data: bytes) -> Iterator[Entry]:
     delimiter = max(",;\t", key=data[: data.find(b"\n")].decode(errors="replace").count)
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8", errors="replace", newline="")
     rows = csv.reader(text, delimiter=delimiter, strict=True)
-    columns = [column.strip() for column in next(rows)]
+    columns = spelled([column.strip() for column in next(rows)])
     for cells in filter(any, rows):
         if any(cells[len(columns) :]):
             raise ValueError(f"line {rows.line_num} has more cells than there are columns")
-        row: dict[str, Any] = dict(zip(columns, cells, strict=False))
+        row: dict[str, Any] = {
+            column: cell if cell.strip() else ""
+            for column, cell in zip(columns, cells, strict=False)
+        }
         # Google's console gives each field of a JSON line a column.
         payload = {
-            column.removeprefix("jsonPayload."): cell
+            column.partition(".")[2]: cell
             for column, cell in row.items()
             if cell and column.startswith("jsonPayload.")
         }
@@ -124,7 +127,7 @@ def _json_with(sign: bytes) -> bytes:
 
 def _columns(*names: bytes) -> bytes:
     """A table's first line, with all of these columns."""
-    column = rb'(?=(?:.{0,20000}?[,;\t])? ?"?(?:%b)"? ?(?:[,;\t]|\r?\n))'
+    column = rb'(?=(?:.{0,20000}?[,;\t])? ?"?(?i:%b)"? ?(?:[,;\t]|\r?\n))'
     return b"".join(column % name for name in names)
 
 
@@ -136,6 +139,8 @@ class _Format(NamedTuple):
     read: Callable[[bytes], Iterable[Entry]] | None
     # Gives a log that is read at any size.
     command: str
+    # For someone who has only the file.
+    otherwise: str = ""
 
 
 _AWS = "aws logs tail GROUP --since 1h --format short"
@@ -175,7 +180,7 @@ _FORMATS = (
         _from_csv,
         _GCLOUD,
     ),
-    _Format("Grafana's CSV", _columns(b"Line", b"(?!Line)[^,;\t\n]+"), _from_csv, _LOKI),
+    _Format("Grafana's CSV", _columns(b"(?-i:Line)", b"(?!Line)[^,;\t\n]+"), _from_csv, _LOKI),
     _Format("journalctl's export format", rb"(?=__CURSOR=)", _from_journal, _JOURNAL),
     _Format(
         "the output of `aws logs tail`",
@@ -191,6 +196,7 @@ _FORMATS = (
         rb"(?=(?:---\r?\n)?(?:insertId|textPayload|jsonPayload|httpRequest):\s)",
         None,
         "gcloud logging read FILTER --format=json",
+        " Or convert it with Mike Farah's yq: `yq -o json FILE > log.json`.",
     ),
     _Format(
         "the AWS CLI's text, table or YAML",
@@ -227,7 +233,7 @@ class Converter:
         yield from chunks
 
     def _exported(self, form: _Format, chunks: Iterator[bytes], start: int) -> Iterator[bytes]:
-        cure = f"Save the log with `{form.command}`."
+        cure = f"Save the log with `{form.command}`.{form.otherwise}"
         if form.read is None:
             raise InputError(f"{self._name} is {form.name}, which vllm-probe cannot read. {cure}")
         data = self._held(chunks, form.name, form.command)
