@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from vllm_probe.crash.classify import is_echo
 from vllm_probe.crash.diagnosis import Diagnosis
 from vllm_probe.crash.facts import Settings, is_set, vendor_in, worded
 from vllm_probe.crash.origin import Origin
@@ -14,21 +15,29 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
 _REQUEST = re.compile(
     r"(?<![\w-])(?<!not )(?<!n't )(?<!is )(?<!be )(?:set|use|pass|specify|try|add|run|install"
     r"|(?:dis|en)able|remove|unset|export|(?:in|de)crease|reduce|lower|upgrade|consider"
-    r"|by \w+ing) ",
+    r"|update|downgrade|switch|convert|provide|by \w+ing) ",
     re.IGNORECASE,
 )
 # A flag, a variable with its value, or a package.
 _SWITCH = re.compile(r"(?<![\w-])--[a-z][\w-]+|\b[A-Z]+_[A-Z0-9_]+(?==)|\bVLLM_\w+|pip install")
 # A setting under its name in Python.
 _SETTING = re.compile(r"\b[a-z]+_[a-z_]+(?=[=`'])")
+_PLEA = re.compile(r"\b(?:[Pp]lease|Try|Consider|You (?:can|should|need to)) ")
 # What libraries add to every error, what only shows more, and what overrides a safeguard.
 _NO_CURE = re.compile(
     r"LAUNCH_BLOCKING|_DSA\b|VERBOSE|DEBUG|TORCH_LOGS|ALLOC_CONF|SERIALIZE|STACKTRACE|BACKTRACE"
     r"|ALLOW_LONG_MAX|suppress_errors|^If this is intentional|^- |[Ff]or debugging"
+    r"|\b(?:issue|report|logs?|stack ?trace)\b"
 )
 # For memory, the table has the figures and vLLM may point the wrong way. The last is no error.
 _OWN_ADVICE_ONLY = ("oom", "kv_cache", "unfinished")
-_MISFIT = re.compile(r"[\w.]*(?:Attribute|Type|Import|Name)Error\b")
+_ONLY_AN_ECHO = (
+    "This only says that another process failed. Look for that one's error earlier in the log, or "
+    "in another node's.",
+    "If there is none, it was killed or it crashed: look for oom-kill or a segfault in dmesg, and "
+    "for OOMKilled in `kubectl describe pod`.",
+)
+_MISFIT = re.compile(r"[\w.]*(?:Attribute|Type|Import|Name)Error\b|.{0,80} object has no attribute")
 _PLUGIN = re.compile(r"vllm_(?!probe|flash_attn)\w+")
 
 
@@ -37,9 +46,11 @@ def advice_for(
 ) -> list[str]:
     """The likeliest cure first. With no diagnosis, the error is an unknown one."""
     settings = {"vendor": vendor_in(f"{settings.get('version')} {message}"), **settings}
+    if diagnosis is None and is_echo(message):
+        return list(_ONLY_AN_ECHO)
     own = diagnosis.advice(settings) if diagnosis else list(_last_resorts(message, origin))
     is_vague = diagnosis is None or diagnosis.cause.vague
-    named = None if kind in _OWN_ADVICE_ONLY else _named_cure(message, own, is_vague)
+    named = None if kind in _OWN_ADVICE_ONLY else _named_cure(message, own, is_known=not is_vague)
     first = [f"The error says: {named}"] if named else []
     if not is_vague:
         return first + own
@@ -49,20 +60,30 @@ def advice_for(
     said = set(names_in(" ".join(off)))
     own = [each for each in own if not (names := set(names_in(each))) or not names <= said]
     options = _options_in_use(settings, said)
-    return first + off + (own + options if diagnosis else options + own)
+    if diagnosis:
+        # A kernel's fault shows far from its source, so the server's options say more than that.
+        return first + off + (options + own if kind == "cuda" else own + options)
+    in_core = worded(origin.core.advice, {}, settings, message) if origin.core and not off else []
+    return first + off + options + in_core + own
 
 
-def _named_cure(message: str, advice: list[str], with_settings: bool) -> str | None:
-    """The message's first sentence that asks for a change which `advice` lacks."""
+def _named_cure(message: str, advice: list[str], *, is_known: bool) -> str | None:
+    """The message's first sentence that asks for a change which `advice` lacks.
+
+    Before a known cause's own advice, that takes a flag, a variable or a package.
+    """
     given = " ".join(advice)
     for line in message[:_MATCHED_CHARACTERS].replace(",\n", ", ").splitlines():
         for sentence in _SENTENCE_END.split(line.strip()):
-            if _NO_CURE.search(sentence) or not (request := _REQUEST.search(sentence)):
+            request = _REQUEST.search(sentence)
+            if not request or len(sentence) > _MAX_QUOTED or _NO_CURE.search(sentence):
                 continue
             asked = sentence[max(0, request.start() - len("pip ")) :]
-            names = _SWITCH.findall(asked) + _SETTING.findall(asked) * with_settings
-            if names and not any(n in given or n.replace("_", "-") in given for n in names):
-                return sentence if len(sentence) <= _MAX_QUOTED else None
+            names = _SWITCH.findall(asked) + ([] if is_known else _SETTING.findall(asked))
+            if any(name in given or name.replace("_", "-") in given for name in names):
+                continue
+            if names or (not is_known and _PLEA.search(sentence)):
+                return sentence
     return None
 
 

@@ -137,9 +137,9 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
     if bundle.event == "error" and bundle.error.kind == "other":
         text = f"{bundle.error.type}: {bundle.error.message}".strip()[:MAX_EVIDENCE]
     finding = finding_of(bundle.error.kind, text, process, path, bundle.exit_signal)
-    frames = [frame for frame, _ in innermost_frames(bundle.error.traceback)]
-    finding = finding.diagnosed(diagnosis, stage, settings, frames)
-    finding = replace(finding, raised_at=_raised_at(bundle.error.traceback))
+    inner = innermost_frames(bundle.error.traceback)
+    frames, code = [frame for frame, _ in inner], inner[-1][1] if inner else ""
+    finding = finding.diagnosed(diagnosis, stage, settings, frames, code)
     step = bundle.in_flight.step if bundle.in_flight else 0
     nan_place = step, finding.pp_rank or 0, bundle.module_position or 0
     return Evidence(
@@ -151,14 +151,6 @@ def _of_bundle(path: Path, bundle: Bundle) -> Evidence:
         death=death,
         exit_code=bundle.exit_code,
     )
-
-
-def _raised_at(traceback: list[str]) -> str | None:
-    """The last frame of the innermost cause, with its line of code."""
-    if not (frames := innermost_frames(traceback)):
-        return None
-    frame, code = frames[-1]
-    return f"{frame}: {code}" if code else str(frame)
 
 
 def _of_fatal_stack(path: Path, stack: str, state: State | None, unix_s: float) -> Evidence:

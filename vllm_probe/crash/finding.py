@@ -48,7 +48,7 @@ class Finding:
     # The file, and for a log the line.
     source: str = ""
     stage: Stage | None = None
-    # For an exception: `file:line in function`, and from a bundle also `: code`.
+    # For an exception: `file:line in function: code`.
     raised_at: str | None = None
     # Its innermost frames, outermost first, the package that raised it, and what vLLM was doing.
     frames: tuple[str, ...] = ()
@@ -67,14 +67,16 @@ class Finding:
         stage: Stage | None,
         settings: Settings,
         frames: Sequence[Frame] = (),
+        code: str = "",
     ) -> "Finding":
-        """`frames` are those of the exception in `evidence`, outermost first."""
-        origin = origin_of(spelled(frames), self.evidence)
+        """`frames` are those of the exception in `evidence`, and `code` is the line that raised."""
+        # A bare assertion says nothing but its code.
+        origin = origin_of(spelled(frames), f"{code} {self.evidence}")
         innermost = tuple(redact_secrets(str(frame)) for frame in frames[-_FRAMES_KEPT:])
         return replace(
             self,
             stage=stage,
-            raised_at=innermost[-1] if innermost else None,
+            raised_at=": ".join(filter(None, [*innermost[-1:], redact_secrets(code)])) or None,
             frames=innermost,
             package=origin.package,
             doing=origin.doing,

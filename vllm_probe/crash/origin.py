@@ -24,6 +24,8 @@ class Origin:
     doing: str | None
     # What can be turned off or replaced, the likeliest first.
     features: list[Part]
+    # The innermost of the parts that every server has.
+    core: Part | None
 
 
 def spelled(frames: Iterable[Frame]) -> list[str]:
@@ -35,7 +37,8 @@ def origin_of(frames: Sequence[str], message: str) -> Origin:
     """`frames` are spelled, outermost first."""
     inner_first = frames[::-1]
     features = _parts_in(inner_first, FEATURES)
-    by_frames = features or _parts_in(inner_first, CORE)
+    core = _parts_in(inner_first, CORE)
+    by_frames = features or core
     # An error about a setting is raised far from the feature, but names it.
     text = message[:_MATCHED_CHARACTERS]
     features += [p for p in FEATURES if p.words and re.search(p.words, text, re.IGNORECASE)]
@@ -44,6 +47,7 @@ def origin_of(frames: Sequence[str], message: str) -> Origin:
         next(packages, None),
         by_frames[0].doing if by_frames else None,
         list(dict.fromkeys(features))[:_MOST_FEATURES],
+        core[0] if core else None,
     )
 
 

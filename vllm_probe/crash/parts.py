@@ -5,7 +5,7 @@ Advice is in the notation of causes/cause.py. Of parts that match one frame, the
 
 from dataclasses import dataclass
 
-from vllm_probe.crash.causes.advice import EAGER, TEXT_ONLY
+from vllm_probe.crash.causes.advice import EAGER, NO_PEER_TO_PEER, TEXT_ONLY
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,16 @@ class Part:
     words: str = ""
     advice: tuple[str, ...] = ()
 
+
+_NO_SAMPLER = "{nvidia}Set VLLM_USE_FLASHINFER_SAMPLER=0."
+_NO_ASYNC = "If --async-scheduling is on, turn it off with `--no-async-scheduling`."
+_NO_PREFIXES = (
+    "Turn off --enable-prefix-caching, in most releases with `--no-enable-prefix-caching`."
+)
+_AS_ON_CARD = "Install the versions of vLLM and transformers that the model's card asks for."
+_OTHER_CHECKPOINT = (
+    "Try the publisher's own checkpoint: this one may be in a layout that this vLLM does not read."
+)
 
 # What a server can run without, or with something else in its place.
 FEATURES = [
@@ -57,7 +67,7 @@ FEATURES = [
     Part(
         "offloading weights to the host",
         r"/offloader/",
-        r"cpu.offload",
+        r"cpu.(weight )?offload",
         ("Leave out --cpu-offload-gb, and use a smaller model or more GPUs instead.",),
     ),
     Part(
@@ -96,7 +106,7 @@ FEATURES = [
     Part(
         "sampling with FlashInfer",
         r"flashinfer/sampling| in flashinfer_sample$",
-        advice=("Set VLLM_USE_FLASHINFER_SAMPLER=0.",),
+        advice=(_NO_SAMPLER,),
     ),
     Part(
         "processing images, audio or video",
@@ -132,7 +142,7 @@ FEATURES = [
     Part(
         "running attention",
         r"attention/(backends|ops)/|flash_attn|flashinfer/(decode|prefill|mla)|/xformers/|flashmla",
-        r"flash.?att|attention backend|paged.?attention",
+        r"flash.?att|attention backend|paged.?attention|xformers|\bFA[234]\b|kv.cache.dtype",
         (
             "{gpu}Try another --attention-backend{attention_backend:now}, such as TRITON_ATTN.",
             "{gpu}Set VLLM_ATTENTION_BACKEND to another backend than the one that the log names.",
@@ -141,23 +151,27 @@ FEATURES = [
     ),
     Part(
         "using its own all-reduce",
-        r"custom_all_reduce|symm_mem|symmetric_memory|flashinfer_all_reduce|quick_all_reduce",
-        advice=(
-            "Pass --disable-custom-all-reduce.",
-            "{nvidia}Set VLLM_ALLREDUCE_USE_SYMM_MEM=0.",
-        ),
+        r"custom_all_reduce|flashinfer_all_reduce|quick_all_reduce",
+        r"custom.all.?reduce",
+        ("Pass --disable-custom-all-reduce.",),
+    ),
+    Part(
+        "reducing through symmetric memory",
+        r"symm_mem|symmetric_memory",
+        r"symm(etric)?.?mem",
+        ("Set VLLM_ALLREDUCE_USE_SYMM_MEM=0.",),
     ),
     Part(
         "reusing cached prefixes",
         r"prefix_caching_block| in (find_longest_cache_hit|cache_full_blocks|get_computed_blocks)$",
-        r"prefix.cach",
-        ("Turn off --enable-prefix-caching, in most releases with `--no-enable-prefix-caching`.",),
+        r"prefix.cach|disabling sliding window",
+        (_NO_PREFIXES,),
     ),
     Part(
         "scheduling a step ahead",
         r"async_scheduler",
         r"async.schedul",
-        ("Turn off --async-scheduling, with `--no-async-scheduling`.",),
+        (_NO_ASYNC,),
     ),
     Part(
         "putting the model to sleep or waking it",
@@ -196,17 +210,53 @@ FEATURES = [
 
 # What every server does. These name an error's place where no feature does.
 CORE = [
-    Part("turning tokens into text", r"detokenizer|output_processor"),
-    Part("sampling", r"/sample/|layers/sampler"),
-    Part("scheduling requests", r"/core/sched|kv_cache_manager|block_pool|block_manager"),
-    Part("laying out the KV cache", r"kv_cache_(utils|planning|config)| in initialize_kv_cache"),
-    Part("reading the checkpoint", r"model_loader/(?!utils|base)| in (load_weights|\w*_loader)$"),
-    Part("preparing a step's inputs", r" in (_?prepare_(model_)?inputs?|_update_states)$"),
-    Part("communicating between ranks", r"(vllm|torch)/distributed/(?!\w+/shm_broadcast)"),
-    Part("building the model", r" in _?initialize_model$"),
-    Part("running the model", r"models/.* in forward$"),
-    Part("reading the model's config", r"transformers_utils/config|/configuration_"),
-    Part("checking its settings", r"vllm/config|arg_utils"),
+    Part(
+        "turning tokens into text",
+        r"detokenizer|output_processor",
+        advice=("Install the tokenizers and transformers that this vLLM was released with.",),
+    ),
+    Part("sampling", r"/sample/|layers/sampler", advice=(_NO_SAMPLER, _NO_ASYNC)),
+    Part(
+        "scheduling requests",
+        r"/core/sched|kv_cache_manager|block_pool|block_manager",
+        advice=(_NO_ASYNC, _NO_PREFIXES),
+    ),
+    Part(
+        "laying out the KV cache",
+        r"kv_cache_(utils|planning|config)| in initialize_kv_cache",
+        advice=(_NO_PREFIXES,),
+    ),
+    Part(
+        "reading the checkpoint",
+        r"model_loader/(?!utils|base)| in (load_weights|\w*_loader)$",
+        advice=(_OTHER_CHECKPOINT,),
+    ),
+    Part(
+        "preparing a step's inputs",
+        r" in (_?prepare_(model_)?inputs?|_update_states)$",
+        advice=(_NO_ASYNC, _NO_PREFIXES),
+    ),
+    Part(
+        "communicating between ranks",
+        r"(vllm|torch)/distributed/(?!\w+/shm_broadcast)",
+        advice=(NO_PEER_TO_PEER,),
+    ),
+    Part("building the model", r" in _?initialize_model$", advice=(_AS_ON_CARD, _OTHER_CHECKPOINT)),
+    Part(
+        "running the model",
+        r"models/.* in forward$| in (execute_model|_dummy_run|profile_run)$",
+        advice=(EAGER,),
+    ),
+    Part(
+        "reading the model's config",
+        r"transformers_utils/config|/configuration_| in _get_and_verify_\w+$",
+        advice=(_AS_ON_CARD,),
+    ),
+    Part(
+        "checking its settings",
+        r"vllm/config|arg_utils",
+        advice=("Change or leave out the option that the message is about.",),
+    ),
 ]
 
 # Features that a server has only if it asks: each one's setting in a log or a bundle, and its flag.

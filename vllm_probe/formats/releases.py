@@ -90,7 +90,9 @@ FLAGS: dict[str, Releases] = {
     "VLLM_USE_FLASHINFER_MOE_FP8": Releases("0.10.2", "0.20"),
     "VLLM_USE_FLASHINFER_SAMPLER": Releases("0.6"),
     "VLLM_USE_V1": Releases("0.6.4", "0.11.1"),
+    "VLLM_USE_V2_MODEL_RUNNER": Releases("0.12", "0.33"),
     "VLLM_WORKER_MULTIPROC_METHOD": Releases("0.4.3"),
+    "VLLM_WSL2_ENABLE_PIN_MEMORY": Releases("0.26"),
 }
 
 

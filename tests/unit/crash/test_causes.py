@@ -55,6 +55,7 @@ missing_system_library | ImportError: libGL.so.1: cannot open shared object file
 driver_mismatch | RuntimeError: Error 803: system has unsupported display driver
 driver_too_old | RuntimeError: The NVIDIA driver on your system is too old (found version 11080).
 driver_too_old_for_triton | RuntimeError: Triton Error [CUDA]: device kernel image is invalid
+ptxas_too_old | ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'
 gpu_not_in_build | RuntimeError: HIP error: invalid device function
 gpu_too_old_for_triton | LLVM ERROR: Unsupported conversion from f16 to f16
 fabric_manager | RuntimeError: Error 802: system not yet initialized
@@ -66,6 +67,7 @@ rendezvous_port_taken | DistNetworkError: port: 29500, message: address already 
 port_taken | ERROR: [Errno 98] error while attempting to bind: address already in use
 port_variable | ValueError: VLLM_PORT 'tcp://10.0.0.1:80' appears to be a URI.
 address_not_local | OSError: [Errno 99] Cannot assign requested address | frame=setup_server
+socket_path_too_long | OSError: AF_UNIX path too long
 shared_memory_too_small | Bus error (core dumped)
 disk_full | OSError: [Errno 122] Disk quota exceeded
 not_writable | PermissionError: [Errno 13] Permission denied: '/.cache'
@@ -121,6 +123,7 @@ gpu_in_use | {OOM} | stage=workers
 host_memory_in_use | ValueError: Available memory on node 0 (9.0/24.0 GiB) on startup is less
 host_memory_in_use | ValueError: Available memory on node 0 is less than requested memory for kv
 gpu_shared_at_startup | AssertionError: Error in memory profiling.
+out_of_memory_on_mig | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED
 swap_space | ValueError: Too large swap space. 16.00 GiB out of the 15.00 GiB
 host_out_of_memory | slurmstepd: error: Detected 1 oom_kill event in StepId=1.batch.
 host_out_of_memory | Rank 0 was killed | kind=oom signal=9
@@ -149,6 +152,7 @@ weights_mismatch | weights were not initialized from checkpoint: {{'visual.a', '
 weights_mismatch | ValueError: There is no module or parameter named 'visual' in Example
 weights_mismatch | KeyError: 'layers.0.mlp.w1.weight' | frame=load_weights
 tokenizer_not_loaded | OSError: Can't load tokenizer for '/models/a'.
+damaged_json | JSONDecodeError: Expecting value | frame=json/decoder.py
 ray_unreachable | ConnectionError: Could not find any running Ray instance.
 node_addresses | RuntimeError: Every node should have a unique IP address.
 nodes_disagree | RuntimeError: Configuration mismatch detected for engine 1.
@@ -175,6 +179,7 @@ process_died | A worker died
 dataloader | RuntimeError: DataLoader worker (pid 7) exited
 kernel_not_for_this_gpu | RuntimeError: This kernel requires SM90 or later
 mixed_dtypes | RuntimeError: expected scalar type Half but found Float
+unknown_value | ValueError: No such mode: c. Valid options are: a, b
 invalid_setting | ValidationError: 1 validation error for CacheConfig
 """
 CASES = [[*line.split(" | "), ""][:3] for line in WORDINGS.strip().splitlines()]

@@ -6,7 +6,7 @@ from tests.unit.crash.launches import state
 from tests.unit.crash.test_causes import CARD, TENSORS
 from tests.unit.crash.test_explain import API, ENGINE, OOM, logged, of_log, run, verdict
 from vllm_probe.crash.brief import brief
-from vllm_probe.crash.parts import FEATURES, OPTIONS
+from vllm_probe.crash.parts import CORE, FEATURES, OPTIONS
 from vllm_probe.crash.serving import error_bundle
 from vllm_probe.formats.releases import FLAGS, names_in
 
@@ -37,7 +37,7 @@ def flags(*parts):
 
 
 def test_the_table_of_releases_has_every_flag_of_a_part():
-    sentences = [*(each for part in FEATURES for each in part.advice), *OPTIONS.values()]
+    sentences = [*(each for part in FEATURES + CORE for each in part.advice), *OPTIONS.values()]
     assert set(names_in(" ".join(sentences))) <= set(FLAGS)
 
 
@@ -87,6 +87,41 @@ def test_with_no_feature_in_the_frames_the_servers_options_are_suspected():
     assert flags(start, raised(UNKNOWN, FORWARD))[0] == ["--speculative-config", "--kv-cache-dtype"]
 
 
+def test_with_no_option_either_the_defaults_of_that_part_are():
+    log = started() + raised(UNKNOWN, "vllm/v1/core/sched/scheduler.py:schedule")
+    assert flags(log)[:2] == [["--async-scheduling"], ["--enable-prefix-caching"]]
+
+
+def test_a_kernels_fault_suspects_the_servers_options_first():
+    log = started(speculative_config={"method": "mtp"}) + raised(f"RuntimeError: CUDA {ILLEGAL}")
+    assert flags(log)[:2] == [["--speculative-config"], ["--enforce-eager"]]
+
+
+def test_a_bare_assertion_is_judged_by_its_code():
+    *log, error = raised("AssertionError", FORWARD)
+    found = of_log(started(), log, logged(ENGINE, "    assert draft_count > 0", "    ^^^"), [error])
+    assert found["raised_at"].endswith("in forward: assert draft_count > 0")
+    assert names_in(found["advice"][0]) == ["--speculative-config"]
+
+
+def test_an_error_that_only_points_to_another_blames_no_feature():
+    echo = raised(
+        "RuntimeError: Engine core initialization failed. See root cause above.", COMPILED
+    )
+    assert not any(flags(started(enable_lora=True), echo))
+    assert "dmesg" in " ".join(of_log(started(), echo)["advice"])
+
+
+def test_an_unknown_error_that_fails_every_request_has_its_place():
+    ready = [f"{API}INFO:     Application startup complete."]
+    error = logged(API, "Traceback (most recent call last):", *frames("starlette/a.py:b"))
+    error += logged(API, *frames("vllm/tool_parsers/a.py:parse"), UNKNOWN)
+    answer = [f'{API}INFO:     10.0.0.1:1 - "POST /v1/chat/completions HTTP/1.1" 500 Error']
+    found = of_log(started(), ready, (error + answer) * 3)
+    assert (found["kind"], found["cause"], found["package"]) == (None, "refused", "vllm")
+    assert "--tool-call-parser" in found["advice"][0]
+
+
 def test_a_bundle_of_an_unknown_error_has_the_same_advice(folder):
     with pytest.raises(IndexError) as caught:
         exec(compile("[][0]", "/v/site-packages/vllm/lora/a.py", "exec"))
@@ -103,6 +138,8 @@ def test_a_bundle_of_an_unknown_error_has_the_same_advice(folder):
         ("No FP8 MoE backend supports it. To force one, please set VLLM_FORCE_A=1.", "FORCE_A=1"),
         ("The state must be wider. Fix it by passing `--state-dtype float32`.", "--state-dtype"),
         ("It is too small. Please increase `block_count`.", "block_count"),
+        ("The format is too new. Please update the toolkit.", "toolkit"),
+        ("It is not done yet. Please try to open an issue.", None),
         ("It broke. For debugging consider passing CUDA_LAUNCH_BLOCKING=1.", None),
         ("It cannot be used when `a_b` is set to 3.", None),
         ("a is greater than the derived max_model_len. Set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", None),

@@ -50,7 +50,9 @@ def evidence_of(report: Report, start: Start) -> LogEvidence:
     rank, who = _whose(report, text, timeline)
     source = start.source(report.line)
     finding = Finding(kind, text[:MAX_EVIDENCE], who, rank, signal=number, source=source)
-    finding = finding.diagnosed(diagnosis, stage, settings, report.frames_of(texts.index(text)))
+    index = texts.index(text)
+    raised = report.frames_of(index), report.code_of(index)
+    finding = finding.diagnosed(diagnosis, stage, settings, *raised)
 
     saw_death = form in ("death", "summary") or (form == "native" and bool(number))
     weight = weigh(finding, text, death=saw_death, lone_line=form == "single")

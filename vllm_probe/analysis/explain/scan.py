@@ -14,7 +14,7 @@ from vllm_probe.stacks import Frame, parse_frame
 
 # Of more reports than this, the first and the last hundreds are kept.
 _MAX_REPORTS = 500
-_MAX_TEXT = 4_000
+_MAX_TEXT, _MAX_CODE = 4_000, 200
 _MESSAGE_LINES, _WRAPPER_LINES = 12, 200
 _MAX_WRITERS = 1_000
 _MAX_FRAMES, _MAX_IMPORTS = 300, 20
@@ -55,6 +55,8 @@ class Report:
     frames: list[Frame] = field(default_factory=list)
     # For each of `texts`, how many of the frames came before it.
     depths: list[int] = field(default_factory=list)
+    # The line of code under each frame that raised, by that frame's depth.
+    code: dict[int, str] = field(default_factory=dict)
     # The line before its traceback.
     heading: str = ""
     # Only a summary states these. `event` is as in a bundle.
@@ -65,6 +67,9 @@ class Report:
     def frames_of(self, index: int) -> list[Frame]:
         """The frames down to where one of `texts` was raised."""
         return self.frames[: self.depths[index]] if self.depths else self.frames
+
+    def code_of(self, index: int) -> str:
+        return self.code.get(len(self.frames_of(index)), "")
 
 
 @dataclass
@@ -102,12 +107,15 @@ class _Traceback:
     # The message's last line so far, and how many more it may have.
     message_end: LogLine | None = None
     more_lines: int = 0
+    # The line under the last frame.
+    code: str = ""
 
     def take_exception(self, line: LogLine, text: str, order: int) -> None:
         if not self.report.texts:
             self.report.line, self.report.order = line, order
         self.report.texts = [*self.report.texts[:10], text.lstrip(" |")]
         self.report.depths = [*self.report.depths[:10], len(self.report.frames)]
+        self.report.code[len(self.report.frames)] = self.code
         self.awaiting, self.message_end = "nothing", line
         self.more_lines = _WRAPPER_LINES if wordings.WRAPPER.search(text) else _MESSAGE_LINES
 
@@ -225,7 +233,7 @@ class _Scanner:
         elif frame:
             under_way.outermost = under_way.outermost or frame
             under_way.report.frames = [*under_way.report.frames[:_MAX_FRAMES], frame]
-            under_way.message_end = under_way.message_end and line
+            under_way.message_end, under_way.code = under_way.message_end and line, ""
         elif _form_of_line(line, text) or wordings.FATAL_HEADING.search(text[:80]):
             if not (under_way.awaiting == "exception" and wordings.NAMED_ERROR.match(text)):
                 return False
@@ -238,6 +246,8 @@ class _Scanner:
             under_way.take_exception(line, text, self._order)
             self._headings[writer] = text
         else:
+            if text.startswith("    ") and not under_way.code:
+                under_way.code = text.strip()[:_MAX_CODE]
             return under_way.awaiting == "exception"
         return True
 

@@ -1,6 +1,7 @@
 """What goes wrong with no exception: a hang, a start that never ends, every request refused."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vllm_probe.analysis.explain.evidence import messages
 from vllm_probe.analysis.explain.scan import Report, Start
@@ -81,4 +82,12 @@ def refused_requests(start: Start, survived: list[Report]) -> Finding | None:
     quoted = diagnosis.text if diagnosis and known else texts[-1] if texts else line.text
     text = f"Every request in the log was refused, with status {status}. " if status else ""
     finding = Finding("refused", text + redact_secrets(quoted), source=start.source(line))
-    return finding.diagnosed(diagnosis, timeline.stage_at(None), timeline.settings)
+    stage = timeline.stage_at(None)
+    if last_error and not known and (status or 0) >= 500:
+        # The server's own error is treated as any unknown one.
+        raised = last_error.frames_of(-1), last_error.code_of(-1)
+        as_error = replace(finding, evidence=quoted).diagnosed(
+            None, stage, timeline.settings, *raised
+        )
+        return replace(as_error, evidence=finding.evidence, cause="refused")
+    return finding.diagnosed(diagnosis, stage, timeline.settings)

@@ -64,14 +64,14 @@ def _account(finding: Finding, verdict: Verdict) -> Iterator[Line]:
     if finding.stage and finding.stage != "serving":
         never = "" if verdict.concern else " It never became ready."
         yield f"vLLM was {STAGES[finding.stage]}.{never}", None, "  "
-    if finding.doing and not finding.cause:
+    if finding.doing and not finding.meaning:
         yield f"It was raised while {finding.doing}.", None, "  "
     yield _BLANK
     for text in finding.evidence.splitlines():
         yield one_line(text, _MESSAGE_BYTES), None, "  "
     if finding.raised_at:
         yield f"Raised at {one_line(finding.raised_at, _MESSAGE_BYTES)}", None, "  "
-    for frame in () if finding.cause else finding.frames[-2::-1]:
+    for frame in () if finding.meaning else finding.frames[-2::-1]:
         yield f"called by {one_line(frame, _MESSAGE_BYTES)}", None, "  "
     yield f"From {finding.source}", "dim", "  "
 

@@ -72,7 +72,7 @@ ENDED_FROM_OUTSIDE = re.compile(
 # The command could not be run, or it refused its arguments.
 NOT_STARTED = re.compile(
     r"(?:vllm(?: serve)?|\w+\.py): error: |docker: Error response from daemon"
-    r"|(?:\S+: ){1,2}(?:line \d+: )?(?:vllm: (?:command )?not found|command not found: vllm)"
+    r"|(?:\S+: ){0,2}(?:line \d+: )?(?:vllm: (?:command )?not found|command not found: vllm)"
     r"|\S*python[\d.]*: (?:No module named|Error while finding module)|exec \S+: exec format error"
     r"|ERROR: +\[Errno \d+\] (?:error while attempting to bind|Address already in use)"
 )

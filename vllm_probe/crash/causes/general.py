@@ -2,6 +2,7 @@
 
 from vllm_probe.crash.causes.advice import EAGER, MORE_HOST_MEMORY, NO_PEER_TO_PEER
 from vllm_probe.crash.causes.cause import Causes
+from vllm_probe.crash.stages import BEFORE_SERVING
 
 CAUSES = Causes()
 CAUSES.add(
@@ -125,7 +126,7 @@ CAUSES.add(
     "vLLM chose a kernel that is not made for this GPU.",
     r"""\b(only|requires?|unsupported|not supported on) .{0,40}\b(sm.?\d\d|compute capability|gfx\d)
     \b(sm.?\d\d|gfx\d)\w* .{0,30}(not |un)supported|unsupported (cuda |device )?arch(itecture)?\b
-    only supported on (hopper|blackwell|ampere)""",
+    only supported on (hopper|blackwell|ampere)|no supported cuda architectures""",
     "Upgrade vLLM, which may choose better for this GPU. Otherwise choose another kernel backend "
     "or quantization, or use a GPU of the kind that the message names.",
     vague=True,
@@ -137,6 +138,15 @@ CAUSES.add(
     not implemented for '(Half|BFloat16|Float8)""",
     "Try another --dtype{dtype:now}: bfloat16, or half on a GPU that lacks it.",
     vague=True,
+)
+CAUSES.add(
+    "unknown_value",
+    "A setting has a value that this vLLM does not know.",
+    r"""(valid|available|supported) (options|values|choices)( are)?: (?P<choices>[^.]{1,200})
+    must be one of:? (?P<choices>[^.]{1,200})""",
+    "Give it one of those that the message lists: {choices}.",
+    "If the value comes from the model's config, upgrade vLLM.",
+    stages=BEFORE_SERVING,
 )
 CAUSES.add(
     "invalid_setting",

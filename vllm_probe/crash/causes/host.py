@@ -32,6 +32,12 @@ CAUSES.add(
     stages=BEFORE_SERVING,
     frame=r"server_socket|setup_server|zmq|uvicorn|get_open_port",
 )
+CAUSES.add(
+    "socket_path_too_long",
+    "The path of a local socket is longer than the system allows.",
+    r"""ipc path .{0,400}longer than|AF_UNIX path (too long|length)""",
+    "Set TMPDIR, and with Ray also RAY_TMPDIR, to a short path such as /tmp.",
+)
 CAUSES.add_kind(
     "shared_memory_too_small",
     "/dev/shm is too small.",

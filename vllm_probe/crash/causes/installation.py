@@ -55,7 +55,8 @@ CAUSES.add(
 CAUSES.add(
     "python_too_old",
     "This Python is older than vLLM or one of its libraries needs.",
-    r"""'(type|ABCMeta)' object is not subscriptable|unsupported operand type\(s\) for \|: '""",
+    r"""'(type|ABCMeta)' object is not subscriptable|unsupported operand type\(s\) for \|: '
+    'staticmethod' object is not callable|zip\(\) takes no keyword""",
     "Make the environment again with Python 3.12.",
 )
 CAUSES.add(
@@ -68,6 +69,8 @@ CAUSES.add(
     "no_pinned_memory",
     "vLLM needs pinned host memory, which it does not use under WSL.",
     r"""UVA is not available|requires uva""",
+    "On WSL 2, set VLLM_WSL2_ENABLE_PIN_MEMORY=1.",
+    "Set VLLM_USE_V2_MODEL_RUNNER=0: the older runner does without it.",
     "Upgrade vLLM, or run it on Linux itself.",
     "Leave out --cpu-offload-gb if it is set.",
 )
@@ -172,10 +175,17 @@ CAUSES.add(
     "~/.triton.",
 )
 CAUSES.add(
+    "ptxas_too_old",
+    "The ptxas that compiles kernels here does not know this GPU.",
+    r"""is not defined for option 'gpu-name'""",
+    "Set TRITON_PTXAS_PATH to the ptxas of a CUDA toolkit that knows it, such as "
+    "/usr/local/cuda/bin/ptxas, or upgrade torch and Triton.",
+)
+CAUSES.add(
     "gpu_not_in_build",
     "This build has no kernels for this GPU.",
     r"""no kernel image is available|invalid device function|hipErrorNoBinaryForGpu
-    is not compatible with the current pytorch|is not defined for option 'gpu-name'
+    is not compatible with the current pytorch|invalid kernel file
     unsupported gpu architecture|no compiled cutlass_\w+ for""",
     "{nvidia}For a new card, upgrade vLLM and torch to builds for its CUDA: Blackwell needs 12.8 "
     "or later. For an old one, use an older vLLM, or build it with the card in "
@@ -200,8 +210,8 @@ CAUSES.add(
 )
 CAUSES.add(
     "gpu_unusable",
-    "CUDA could not start on the GPU.",
-    r"""busy or unavailable|cuda unknown error|cuda driver initialization failed
+    "The GPU's runtime could not start on it.",
+    r"""busy or unavailable|resources are busy|cuda unknown error|cuda driver initialization failed
     NVMLError_(Unknown|NoPermission)|failed to initialize nvml""",
     "See in `{monitor}` whether another process has the GPU in exclusive mode. If that fails too, "
     "restart the container, and then reload the driver or reboot.",

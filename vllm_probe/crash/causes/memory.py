@@ -93,6 +93,13 @@ CAUSES.add(
     "Start servers that share a GPU one after the other, or give each its own GPU.",
 )
 CAUSES.add(
+    "out_of_memory_on_mig",
+    "torch failed as it asked NVML about memory. On a MIG slice, that is how it runs out of it.",
+    r"""NVML_SUCCESS == r INTERNAL ASSERT FAILED""",
+    *_LESS_CACHE,
+    _SMALLER_WEIGHTS,
+)
+CAUSES.add(
     "swap_space",
     "The swap space is more than the host's memory.",
     r"""too large swap space""",

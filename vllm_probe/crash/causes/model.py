@@ -53,7 +53,7 @@ CAUSES.add(
     "The model's weights cannot be split evenly over that many GPUs.",
     r"""input size is not aligned with the quantized
     not divisible by (weight quantization|min_thread)
-    must be divisible by tp_size
+    must be divisible by tp_size|is not divisible by tile_\w_size
     AssertionError: \d+ is not divisible by \d+|too large tensor parallel size
     tensor parallel size.{0,80}(divisible|greater than the number of experts)""",
     "Use a lower --tensor-parallel-size{tensor_parallel_size:now}, such as a smaller power of two.",

@@ -25,6 +25,7 @@ CAUSES.add(
     "The model's config is not what this vLLM and this transformers expect.",
     r"""Config' object has no attribute|'dict' object has no attribute 'model_type'
     ^KeyError: '(type|factor|rope_type|rope_theta)'|unknown rope scaling type
+    rope_(scaling|parameters)\W.{0,40}(should|must) have|unrecognized keys in .rope
     found conflicts between 'rope_type|text_config extracted from the model config does not""",
     "Install the versions of vLLM and transformers that the model's card asks for. Usually that "
     "means upgrading both together, since each vLLM needs the transformers that it was released "
@@ -40,7 +41,8 @@ CAUSES.add(
     _ARRAY_API not found
     module '(torch|triton|transformers|numpy|flashinfer|pynvml|ray|vllm)[\w.]*' has no attribute
     type object '\w+' has no attribute|'\w*(Tokenizer|Processor)\w*' object has no attribute
-    is required for a normal functioning|could not import module '\w+'
+    is required for a normal functioning|could not import module '\w+'|needs numpy
+    compiled using numpy 1|protobuf .{0,20}(gencode|runtime)|descriptors cannot be created
     version \(\S+\) does not match""",
     "Put back the versions that this vLLM was released with: `pip check` lists those that differ, "
     "and transformers is the usual one. Or upgrade vLLM to match them. A hardware plugin must be "
@@ -81,4 +83,13 @@ CAUSES.add(
     can't load (image processor|feature extractor|video processor) for""",
     "Check that the model's folder has its tokenizer and processor files, or pass the base model "
     "as --tokenizer. Some need the sentencepiece or tiktoken package.",
+)
+CAUSES.add(
+    "damaged_json",
+    "A JSON file that the server reads as it starts is not valid.",
+    r"""JSONDecodeError""",
+    "Check the model's .json files with `python -m json.tool`, above all any that was edited, and "
+    "download a damaged one again.",
+    stages=("arguments", "download", "workers", "weights"),
+    frame=r"json/decoder",
 )
