@@ -22,6 +22,7 @@ _REQUEST = re.compile(
 _SWITCH = re.compile(r"(?<![\w-])--[a-z][\w-]+|\b[A-Z]+_[A-Z0-9_]+(?==)|\bVLLM_\w+|pip install")
 # A setting under its name in Python.
 _SETTING = re.compile(r"\b[a-z]+_[a-z_]+(?=[=`'])")
+_TYPE = re.compile(r"^[\w.]*Error: |^Value error, ")
 _PLEA = re.compile(r"\b(?:[Pp]lease|Try|Consider|You (?:can|should|need to)) ")
 # What libraries add to every error, what only shows more, and what overrides a safeguard.
 _NO_CURE = re.compile(
@@ -83,7 +84,7 @@ def _named_cure(message: str, advice: list[str], *, is_known: bool) -> str | Non
             if any(name in given or name.replace("_", "-") in given for name in names):
                 continue
             if names or (not is_known and _PLEA.search(sentence)):
-                return sentence
+                return _TYPE.sub("", sentence)
     return None
 
 

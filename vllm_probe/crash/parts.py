@@ -5,7 +5,7 @@ Advice is in the notation of causes/cause.py. Of parts that match one frame, the
 
 from dataclasses import dataclass
 
-from vllm_probe.crash.causes.advice import EAGER, NO_PEER_TO_PEER, TEXT_ONLY
+from vllm_probe.crash.causes.advice import EAGER, NO_PEER_TO_PEER, OTHER_ATTENTION, TEXT_ONLY
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ FEATURES = [
     ),
     Part(
         "tuning FlashInfer's kernels",
-        r" in flashinfer_autotune$",
+        r"flashinfer/autotuner| in flashinfer_autotune$",
         advice=("Turn off --enable-flashinfer-autotune, with `--no-enable-flashinfer-autotune`.",),
     ),
     Part(
@@ -124,10 +124,19 @@ FEATURES = [
     Part(
         "running a mixture of experts",
         r"fused_moe",
-        r"(?<![a-z])moe",
+        r"moe.backend|fused.?moe",
         (
-            "Try another --moe-backend{moe_backend:now}, such as triton, or marlin for 4 bits.",
+            "{moe_backend:set}Leave out --moe-backend{moe_backend:now}, so that vLLM chooses.",
+            "{moe_backend:unset}Try --moe-backend triton, or marlin for 4 bits.",
             "{nvidia}Try VLLM_USE_FLASHINFER_MOE_FP8=0 and VLLM_USE_FLASHINFER_MOE_FP4=0.",
+        ),
+    ),
+    Part(
+        "multiplying with FlashInfer's kernels",
+        r"flashinfer/gemm",
+        advice=(
+            "{linear_backend:unset}Try another --linear-backend, such as cutlass or marlin.",
+            "For NVFP4 weights, set VLLM_NVFP4_GEMM_BACKEND to cutlass or marlin.",
         ),
     ),
     Part(
@@ -144,8 +153,7 @@ FEATURES = [
         r"attention/(backends|ops)/|flash_attn|flashinfer/(decode|prefill|mla)|/xformers/|flashmla",
         r"flash.?att|attention backend|paged.?attention|xformers|\bFA[234]\b|kv.cache.dtype",
         (
-            "{gpu}Try another --attention-backend{attention_backend:now}, such as TRITON_ATTN.",
-            "{gpu}Set VLLM_ATTENTION_BACKEND to another backend than the one that the log names.",
+            *OTHER_ATTENTION,
             "{kv_cache_dtype:set}Leave out --kv-cache-dtype{kv_cache_dtype:now}.",
         ),
     ),
@@ -197,7 +205,7 @@ FEATURES = [
     ),
     Part(
         "running the model through torch.compile or a CUDA graph",
-        r"vllm/compilation/|torch/(_dynamo|_inductor|_subclasses|fx)/|cudagraph| in capture_model$",
+        r"/compilation/|torch/(_dynamo|_inductor|_subclasses|fx)/|cudagraph| in capture_\w+$",
         r"cuda.?graph|torch\.compile",
         (EAGER,),
     ),

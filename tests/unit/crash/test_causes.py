@@ -20,6 +20,7 @@ no_chat_template | you must provide a chat template if the tokenizer has none | 
 request_too_long | This model's maximum context length is 512 tokens. | kind=refused
 tools_not_enabled | "auto" tool choice requires --enable-auto-tool-choice | kind=refused
 too_many_media_items | At most 1 image(s) may be provided in one request. | kind=refused
+fastapi_too_new | '_IncludedRouter' object has no attribute 'path' | kind=refused
 wrong_api_key | HTTP 401 | kind=refused
 unknown_model_or_route | HTTP 404 | kind=refused
 refused | HTTP 400 | kind=refused
@@ -156,6 +157,7 @@ damaged_json | JSONDecodeError: Expecting value | frame=json/decoder.py
 ray_unreachable | ConnectionError: Could not find any running Ray instance.
 node_addresses | RuntimeError: Every node should have a unique IP address.
 nodes_disagree | RuntimeError: Configuration mismatch detected for engine 1.
+no_front_end | RuntimeError: Did not receive response from front-end process
 ranks_share_a_gpu | ncclInvalidUsage: Duplicate GPU detected : rank 0 and rank 1
 locked_memory_limit | NCCL WARN Call to ibv_reg_mr failed with error Cannot pin
 peer_to_peer | Failed: Cuda error csrc/custom_all_reduce.cuh:340 'invalid argument'

@@ -5,7 +5,7 @@ import pytest
 from tests.unit.crash.launches import state
 from tests.unit.crash.test_causes import CARD, TENSORS
 from tests.unit.crash.test_explain import API, ENGINE, OOM, logged, of_log, run, verdict
-from vllm_probe.crash.brief import brief
+from vllm_probe.crash.brief import brief, tagged
 from vllm_probe.crash.parts import CORE, FEATURES, OPTIONS
 from vllm_probe.crash.serving import error_bundle
 from vllm_probe.formats.releases import FLAGS, names_in
@@ -71,6 +71,8 @@ def test_the_frames_are_those_of_the_quoted_exception():
         ("vllm/multimodal/registry.py:a", "0.11.0", "--limit-mm-per-prompt"),
         ("vllm/multimodal/registry.py:a", "0.26.0", "--language-model-only"),
         ("vllm/v1/attention/backends/a.py:build", "0.11.0", "VLLM_ATTENTION_BACKEND"),
+        ("flashinfer/gemm/base.py:a", "0.26.0", "--linear-backend"),
+        ("flashinfer/autotuner.py:a", "0.26.0", "--enable-flashinfer-autotune"),
         ("aiter/ops/norm.py:a", "0.26.0", "VLLM_ROCM_USE_AITER"),
     ],
 )
@@ -130,6 +132,13 @@ def test_a_bundle_of_an_unknown_error_has_the_same_advice(folder):
     found = verdict(folder.path)
     assert (found["package"], names_in(found["advice"][0])) == ("vllm", ["--enable-lora"])
     assert "--enable-lora" in brief(bundle, None)
+
+
+def test_the_probes_summary_of_an_unknown_error_gets_the_logs_frames():
+    summary = tagged({"error": {"kind": "other", "type": "IndexError", "message": "<redacted>"}})
+    found = of_log(started(), logged(ENGINE, summary), raised(UNKNOWN, DRAFTS))
+    assert found["evidence"] == "IndexError: <redacted>"
+    assert names_in(found["advice"][0]) == ["--speculative-config"]
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ def test_the_cause_is_found(name):
 
 def test_an_unknown_error_behind_a_wrapper_is_quoted():
     inner = logged(API, *trace("RuntimeError: Error raised in subprocess:", function="a"))
+    inner += logged(API, "a.py:1: UserWarning: the subprocess warns", "  warn(")
     inner += logged(API, *trace(UNKNOWN, function="<module>"))
     assert of_log(START, logged(API, INSPECTING), inner, UNSUPPORTED)["evidence"] == UNKNOWN
 

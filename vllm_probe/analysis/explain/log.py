@@ -168,6 +168,12 @@ def _with_first_cause(first: LogEvidence, fatal: list[LogEvidence], start: Start
 def _add_details(first: LogEvidence, found: list[LogEvidence], start: Start) -> Finding:
     """Add what other lines know about the same cause."""
     cause = first.finding
+    if first.report.form == "summary" and cause.cause is None:
+        # The probe's summary has no frames, but vLLM logs the same error with them.
+        same = (e for e in found if e.report.line.pid == first.report.line.pid and e.report.frames)
+        if traced := next((e.finding for e in same if e.finding.kind == cause.kind), None):
+            kept = {key: getattr(cause, key) for key in ("evidence", "source", "who", "rank")}
+            cause = replace(traced, **kept)
     # With NCCL_DEBUG, the reason for an "unhandled system error" is in a warning before it.
     for line in start.nccl_warnings if cause.kind == "nccl" else ():
         kind, text = classify_crash(line.text), redact_secrets(line.text[:2_000])

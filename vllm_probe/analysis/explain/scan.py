@@ -258,6 +258,9 @@ class _Scanner:
             return
         self._finish(writer)
         heading = before.strip(" |") or self._headings.get(writer, "")
+        # A subprocess's output, traceback and all, is part of the message before it.
+        held_by = under_way.report.texts[-1] if under_way and under_way.report.texts else ""
+        heading = held_by if wordings.IMPORT_FAILED.match(held_by) else heading
         self._headings.pop(writer, None)
         report = Report(line, self._order, [], "printed", heading=heading)
         self._open[writer] = _Traceback(report, indent=before if before.isspace() else "")

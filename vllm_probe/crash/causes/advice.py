@@ -22,6 +22,12 @@ EAGER = (
     "{enforce_eager:unset}Try --enforce-eager, which skips torch.compile and CUDA graphs, and "
     "decodes more slowly."
 )
+OTHER_ATTENTION = (
+    "{attention_backend:set}Leave out --attention-backend{attention_backend:now}, so that vLLM "
+    "chooses.",
+    "{attention_backend:unset}Try another --attention-backend, such as TRITON_ATTN.",
+    "Unset VLLM_ATTENTION_BACKEND so that vLLM chooses, or set it to another backend.",
+)
 TEXT_ONLY = (
     "If you send only text, pass --language-model-only.",
     "Set --limit-mm-per-prompt to 0 for each kind of media that you do not send.",

@@ -143,7 +143,7 @@ CAUSES.add(
     "unknown_value",
     "A setting has a value that this vLLM does not know.",
     r"""(valid|available|supported) (options|values|choices)( are)?: (?P<choices>[^.]{1,200})
-    must be one of:? (?P<choices>[^.]{1,200})""",
+    (must be|expected) one of:? (?P<choices>[^.]{1,200})""",
     "Give it one of those that the message lists: {choices}.",
     "If the value comes from the model's config, upgrade vLLM.",
     stages=BEFORE_SERVING,

@@ -1,6 +1,6 @@
 """A model that does not fit this vLLM, these flags or this GPU."""
 
-from vllm_probe.crash.causes.advice import FRESH_INSTALL
+from vllm_probe.crash.causes.advice import FRESH_INSTALL, OTHER_ATTENTION
 from vllm_probe.crash.causes.cause import Causes
 
 CAUSES = Causes()
@@ -173,9 +173,10 @@ CAUSES.add(
     no operator found for .memory_efficient_attention|does not support head.?(size|dim)
     does not support attention logits soft|please use flashinfer backend
     flashinfer requires gpus with|flash attention build does not support""",
-    "Let vLLM choose, or try --attention-backend TRITON_ATTN.",
-    "Unset VLLM_ATTENTION_BACKEND so that vLLM chooses, or set it to another backend. A newer vLLM "
-    "supports more.",
+    "{kv_cache_dtype:set}If the reasons name the cache's dtype, leave out "
+    "--kv-cache-dtype{kv_cache_dtype:now}.",
+    *OTHER_ATTENTION,
+    "A newer vLLM supports more.",
 )
 CAUSES.add(
     "hybrid_cache_off",

@@ -67,6 +67,7 @@ CAUSES.add(
     "The checkpoint's weights do not match the model that vLLM built from its config.",
     r"""no module or parameter named|weights were not initialized from checkpoint
     attempted to load weight .{0,100} into parameter""",
+    "{moe_backend:set}If those are experts' weights, leave out --moe-backend{moe_backend:now}.",
     "Upgrade vLLM: the checkpoint may be newer, or quantized in a way that this version does not "
     "know. If you made or merged it, check that its config.json belongs to its weights.",
 )

@@ -27,6 +27,14 @@ CAUSES.add(
     "change what the message names.",
 )
 CAUSES.add(
+    "no_front_end",
+    "An engine got no answer from the API server that it should belong to.",
+    r"""did not receive response from front-end process""",
+    "On a headless node, check that --data-parallel-address and its port are the first node's.",
+    EVERY_NODE,
+    "On one node, look for what kept the API server busy, such as loading a processor.",
+)
+CAUSES.add(
     "ranks_share_a_gpu",
     "Two ranks were given the same GPU.",
     r"""duplicate gpu detected""",

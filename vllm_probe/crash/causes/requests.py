@@ -34,6 +34,13 @@ CAUSES.add(
     kind="refused",
 )
 CAUSES.add(
+    "fastapi_too_new",
+    "The installed FastAPI is newer than vLLM's metrics middleware can work with.",
+    r"""'_IncludedRouter' object has no attribute""",
+    "Run `pip install 'fastapi<0.137'`, or upgrade vLLM.",
+    kind="refused",
+)
+CAUSES.add(
     "wrong_api_key",
     "The requests lack the server's API key.",
     r"""^HTTP 401\b""",
