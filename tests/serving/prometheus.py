@@ -11,7 +11,7 @@ from tests.serving.server import free_port, until
 
 @contextlib.contextmanager
 def scraping(target_ports, folder, *rule_files):
-    """Yields a function that runs a query, once one of the targets has been scraped."""
+    """Once a target has been scraped, yields a function that runs a query. It has the `url`."""
     port, config = free_port(), folder / "prometheus.yml"
     targets = [f"127.0.0.1:{each}" for each in target_ports]
     settings = {
@@ -25,6 +25,8 @@ def scraping(target_ports, folder, *rule_files):
         url = f"http://127.0.0.1:{port}/api/v1/query?query={urllib.parse.quote(expression)}"
         with urllib.request.urlopen(url, timeout=30) as response:
             return json.load(response)["data"]["result"]
+
+    query.url = f"http://127.0.0.1:{port}"
 
     def scraped():
         with contextlib.suppress(OSError):

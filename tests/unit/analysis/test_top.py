@@ -153,7 +153,7 @@ def test_a_server_that_is_not_recording_is_not_called_healthy():
 def test_a_server_without_the_probe_is_not_called_healthy(url):
     text = command("top", url(b'vllm:num_requests_running{engine="0"} 7\n')).stdout
     assert text.startswith("No problem shows, but")
-    assert "runs without the probe" in text
+    assert "BI100_PROFILE=1" in text
     assert " 7 " in text
 
 

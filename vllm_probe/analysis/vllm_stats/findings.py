@@ -167,7 +167,8 @@ def _limits(reader: LoadReader) -> tuple[Sums, Sums]:
     """Whether prompts filled a step's budget is a guess, so that limit is called `other`."""
     totals, queued_s, limited_s = reader.totals, Sums(), Sums()
     costs = totals.by_reason("queueing") | totals.by_reason("preemption")
-    if sum(cost.us for cost in costs.values()) < _LEAST_LIMIT_SHARE * totals.request_us:
+    least = CAUSES["queueing"].share if "unseen" in costs else _LEAST_LIMIT_SHARE
+    if sum(cost.us for cost in costs.values()) < least * totals.request_us:
         return queued_s, limited_s
     for limit, cost in costs.items():
         name, waited = limit if limit in _PUBLIC_LIMITS else "other", reader.waited.get(limit)

@@ -74,11 +74,11 @@ class Growth:
 
 
 class Limits:
-    def __init__(self, flags: Flags, lists_flags: bool) -> None:
+    def __init__(self, flags: Flags, lists_flags: bool, has_preempted: bool) -> None:
         self._flags, self._lists_flags = flags, lists_flags
         self._waited: defaultdict[_State, Waited] = defaultdict(Waited)
         self._readings = self._most_running = 0
-        self._was_kv_full = False
+        self._was_kv_full = has_preempted
         self._before: tuple[float, float] | None = None
         self._growth: Growth | None = None
         self._ended_growth: Growth | None = None

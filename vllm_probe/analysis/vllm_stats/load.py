@@ -76,7 +76,7 @@ class Load:
 
     def __init__(self, flags: Flags, before: Sums | None = None, lists_flags: bool = False) -> None:
         self.flags, self.before, self.lists_flags = flags, before or {}, lists_flags
-        self.limits = Limits(flags, lists_flags)
+        self.limits = Limits(flags, lists_flags, self.before.get("preemptions", 0) > 0)
         self.slices: list[Slice] = []
         self.most = Counter[str]()
         self.first_s: float | None = None

@@ -33,7 +33,10 @@ _TAIL_LINES = 20_000
 _WHOLE_BLOCKS = 8
 _STARTS = (b"non-default args: ", b"API server version ")
 PROBE_MARKS = (b"[BI100_PROFILE", b"bi100-profile-event")
-_WANTED = (b"throughput: ", b"during inference", b"cumulative_preemption", b"rate: GPU")
+_WANTED = (
+    *(b"Avg generation throughput: ", b"SpecDecoding metrics: ", b"compilation during inference"),
+    *(b"total_num_cumulative_preemption", b"Prefix cache hit rate: GPU"),
+)
 # After so many readings, only a few of each block's are parsed, and stand for the rest.
 _ALL_READINGS, _READINGS_A_BLOCK = 20_000, 4
 
@@ -78,7 +81,7 @@ class PlainLog:
         self._readings, self._stands_for = 0, 1.0
         self._last_s: float | None = None
         log = Log(path, self.damage, advance)
-        for line in log.lines(iter if log.is_document() else self._thinned):
+        for line in log.lines(self._thinned):
             self._feed(line)
 
     def _thinned(self, blocks: Iterable[bytes]) -> Iterator[bytes | Excerpt]:
@@ -101,13 +104,13 @@ class PlainLog:
 
     def _excerpt(self, block: bytes, draw: random.Random) -> Excerpt:
         """Its lines are numbered from its start, as no message quotes one."""
-        places = sorted(place for text in _WANTED for place in _places(block, text))
-        self._stands_for = 1
+        first, size, self._stands_for = 0, len(block), 1
         is_enough = self._readings > _ALL_READINGS and self._period == ALL_TIME
-        if is_enough and len(places) > (most := 2 * _READINGS_A_BLOCK):
-            first = draw.randrange(len(places) - most)
-            self._stands_for, self.is_sampled = len(places) / most, True
-            places = places[first : first + most]
+        if is_enough and (count := block.count(_WANTED[0])) > _READINGS_A_BLOCK:
+            self._stands_for, self.is_sampled = count / _READINGS_A_BLOCK, True
+            size = round(size / self._stands_for)
+            first = draw.randrange(len(block) - size + 1)
+        places = sorted(p for text in _WANTED for p in _places(block, text, first, first + size))
         starts = dict.fromkeys(block.rfind(b"\n", 0, place) + 1 for place in places)
         lines = (block[start : block.find(b"\n", start)] for start in starts)
         return Excerpt(dict(enumerate(lines)), block.count(b"\n"))
@@ -220,9 +223,9 @@ def _is_recent(earlier_s: float | None, time_s: float | None) -> bool:
     return bool(earlier_s and time_s and 0 <= time_s - earlier_s <= _IMPORTS_S)
 
 
-def _places(block: bytes, text: bytes) -> Iterator[int]:
-    place = -1
-    while (place := block.find(text, place + 1)) >= 0:
+def _places(block: bytes, text: bytes, first: int, end: int) -> Iterator[int]:
+    place = first - 1
+    while (place := block.find(text, place + 1, end + len(text) - 1)) >= 0:
         yield place
 
 

@@ -88,7 +88,9 @@ class Prometheus:
         try:
             answer = msgspec.json.decode(reply.body, type=_Answer)
         except msgspec.DecodeError:
-            raise NotPrometheusError(reply.fault or "its reply is not Prometheus's") from None
+            # What asked for the token, and took it, is the server that the user meant.
+            error = ScrapeError if self._headers else NotPrometheusError
+            raise error(reply.fault or "its reply is not Prometheus's") from None
         if answer.status != "success" or answer.data is None:
             raise ScrapeError(f"it refused a query: {self._safe(answer.error)}")
         self.warnings += [f"Prometheus warns: {self._safe(each)}" for each in answer.warnings[:3]]
@@ -138,6 +140,11 @@ class Prometheus:
         )
         settings = [each.metric for each in latest(series.SETTINGS)]
         replicas = _replicas(found, settings, self.endpoint.name, last_s, step_s)
+        if engines and not replicas:
+            raise InputError(
+                f"Its metrics span under two of this period's steps, of {step_s:,} s each. Give a "
+                "shorter period around them."
+            )
         if not replicas:
             raise InputError(
                 f"{self.endpoint.name} has no metrics of vLLM {period.describe()}"
