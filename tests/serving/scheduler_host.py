@@ -222,7 +222,8 @@ class Engine:
         self.arrivals_us[name] = arrival_us
         self.requests[name] = request = Request(
             f"chatcmpl-{name}-0123abcd", start + own, sampling, None,
-            arrival_time=arrival_us / 1e6, block_hasher=hasher,
+            # On a real clock, only the samples of one request arrive at the very same time.
+            arrival_time=arrival_us / 1e6 + len(self.requests) * 1e-10, block_hasher=hasher,
         )  # fmt: skip
         request.status = status
         self.scheduler.add_request(request)

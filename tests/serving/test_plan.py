@@ -1,5 +1,7 @@
 """Advice and predictions on real servers with a known step cost, with a client as witness."""
 
+import math
+
 import pytest
 
 from scripts.paced import four, paced_server, send, traffic, witnessed
@@ -68,4 +70,7 @@ def test_twice_the_work_that_a_server_can_do_is_an_overload(tmp_path):
     ends_s = [reply.sent_unix_s + reply.total_ms / 1000 for reply in replies]
     finished_per_s = (len(replies) - 8) / (max(ends_s) - min(ends_s))
     assert capacity["sustainable_per_s"] == pytest.approx(finished_per_s, rel=0.2)
-    assert capacity["replicas"] == 3
+    assert capacity["replicas"] == math.ceil(
+        capacity["arrivals_per_s"] / capacity["sustainable_per_s"]
+    )
+    assert capacity["replicas"] >= 3

@@ -420,12 +420,15 @@ class SchedulerWatch:
     def _note_wait(self, now_us: int, limit: str | None) -> None:
         """Begin, extend or end the row of a time in which no step has tokens."""
         (running, waiting), held = self._scheduler.get_request_counts(), self._held()
-        if (wait := self._wait) and (
-            now_us - wait.monotonic_us >= _WAIT_ROW_US
-            or (wait.limit == PAUSED) != (limit == PAUSED)
-            or (running, waiting, held) != (wait.running, wait.waiting, wait.held)
-        ):
-            self._end_wait(wait, now_us)
+        if wait := self._wait:
+            has_changed = (running, waiting, held) != (wait.running, wait.waiting, wait.held)
+            # A shorter row would be dropped, and its time with it.
+            longest_us = _SHORTEST_WAIT_US if has_changed else _WAIT_ROW_US
+            is_over = not (running or waiting or held) or (wait.limit == PAUSED) != (
+                limit == PAUSED
+            )
+            if is_over or now_us - wait.monotonic_us >= longest_us:
+                self._end_wait(wait, now_us)
         if running or waiting or held:
             began_us = self._row_from_us or now_us
             wait = self._wait = self._wait or SchedulerStep(

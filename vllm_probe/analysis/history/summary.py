@@ -7,7 +7,7 @@ from vllm_probe.analysis.history import trend
 from vllm_probe.analysis.history.sections import from_rollups
 from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.engine import make_host_samples
-from vllm_probe.analysis.read.errors import InputError
+from vllm_probe.analysis.read.errors import InputError, NoRecordsError
 from vllm_probe.analysis.read.history import History, Part, as_selection, extent
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.raw_reader import raw_reader
@@ -18,7 +18,7 @@ from vllm_probe.analysis.read.selection import Period, Selection, Window
 from vllm_probe.analysis.read.spans import Span, Spans
 from vllm_probe.analysis.simulate.advice import tested, worst_moment_us
 from vllm_probe.analysis.simulate.targets import slo_of
-from vllm_probe.analysis.summary import Summary, incidents, summarize, targets
+from vllm_probe.analysis.summary import Summary, incidents, startup, summarize, targets
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.formats import layout
 from vllm_probe.formats.rollup import MINUTE_S
@@ -74,7 +74,12 @@ def summarize_paths(
         recording = _load_recent(database, part)
         summary = _summarize_rollups(part, recording)
     else:
-        recording = load_part(database, part, progress)
+        try:
+            recording = load_part(database, part, progress)
+        except NoRecordsError as error:
+            started = startup.section(part.inputs).findings
+            sentences = (text for each in started for text in (each.text, each.advice) if text)
+            raise NoRecordsError(" ".join([str(error), *sentences])) from None
         summary = summarize(recording, layers)
     slo = slo_of(part.inputs, slo)
     held = extent(part.rollups) if part.reason else None

@@ -156,10 +156,12 @@ class LogStart:
             return None
         total_s, seconds = self._ready_s - self.began_s, self._seconds.get
         download_s = seconds("download", 0)
+        loading_s = seconds("model", download_s + seconds("read", 0))
+        loaded_s = self._ended_s.get("model") or self._ended_s.get("read") or self.began_s
         phases_s = {
-            "set_up": self._ended_s.get("model", self.began_s) - seconds("model", 0) - self.began_s,
+            "set_up": loaded_s - loading_s - self.began_s,
             "download": download_s,
-            "weights": seconds("model", download_s + seconds("read", 0)) - download_s,
+            "weights": loading_s - download_s,
             "compile": seconds("compile", 0),
             "graphs": seconds("graphs", 0),
             "warm_up": seconds("engine", 0) - seconds("compile", 0) - seconds("graphs", 0),
