@@ -167,7 +167,7 @@ def _read(log: Log, path: Path, name: str) -> Bundle | list[Outcome] | str:
         for text in texts:
             if all(key in text for key in _BUNDLE_KEYS) and not re.search(rb"\}\r?\n\{", text):
                 return _bundle(name, text)
-    outcomes = judge_log(log.lines(iter if log.is_document() else thinned), name)
+    outcomes = judge_log(log.lines(thinned), name)
     return outcomes or f"{name} has no line of a vLLM log and no error, and is not a crash bundle."
 
 
