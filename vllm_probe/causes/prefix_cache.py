@@ -75,7 +75,7 @@ def _fell(totals: Totals, since_us: int) -> Explanation:
         "timestamp; the routing; or more prefixes than the cache holds. The probe tells which."
     )
     began = [(since_us, "the first reading with fewer hits.")] if since_us else []
-    text = f"{note(totals, Flags())} A prompt now takes {times:,.1f} times the work."
+    text = f"{note(totals, Flags())} A prompt now takes about {times:,.0f} times the work."
     return Explanation(text, advice, began)
 
 

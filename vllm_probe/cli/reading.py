@@ -110,10 +110,10 @@ def counter(description: str) -> Iterator[Callable[[], object]]:
 
 
 def rereadable(paths: Sequence[str]) -> list[str]:
-    from vllm_probe.analysis.vllm_stats.sources import spooled
+    from vllm_probe.analysis.read import pipes
 
     with console.input_errors():
-        return spooled(paths)
+        return pipes.rereadable(paths)
 
 
 def statistics(

@@ -19,6 +19,7 @@ from tests.unit.analysis.workload import (
     write_launch,
     write_lines,
 )
+from tests.unit.vllm_stats import made_up
 from vllm_probe.wording import time_of_day
 
 
@@ -248,3 +249,10 @@ def test_a_kernel_trace_gets_its_regions_and_kernels_as_text(show, tmp_path):
     assert "attention" in page.locator("#verdict").inner_text()
     assert page.locator("#by-region .bars .point").count() >= 6
     assert hostile in page.locator("#kernels").inner_text()
+
+
+def test_the_page_of_a_plain_log(show, tmp_path):
+    page = show(made_up.write_log(tmp_path / "<b>a.log", made_up.CASES["full cache"][0]))
+    assert page.inner_text("#verdict h2").startswith("The KV cache is too small")
+    assert page.locator("#timeline .chart .point").count() == 6 * 12
+    assert "<b>a.log" in page.inner_text("#engine")

@@ -169,6 +169,29 @@ def test_what_is_not_vllm_gets_a_clear_message(serve, reply, message):
     assert "hunter2" not in error
 
 
+def test_replicas_behind_one_address_are_not_taken_for_one(live):
+    url = live([scrapes(HEALTHY)[0], scrapes(FULL)[-1], scrapes(HEALTHY)[1]])
+    assert "load balancer" in command("summary", url, status=2).stderr
+
+
+def test_a_server_whose_requests_never_show_as_running_is_watched(live):
+    pages = scrapes([each._replace(running=1) for each in CASES["fall in hits"][0]])[5:]
+    pages = [
+        page.replace(
+            'running{engine="0",model_name="acme/llm"} 1',
+            'running{engine="0",model_name="acme/llm"} 0',
+        )
+        for page in pages
+    ]
+    assert first_problem(answer("summary", live(pages))) == "prefix_cache"
+
+
+def test_a_command_that_needs_files_says_so():
+    error = command("plan", "http://user:hunter2@127.0.0.1:1", status=2).stderr
+    assert "take a URL" in error
+    assert "hunter2" not in error
+
+
 def test_a_dead_address():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm_probe.analysis.read.archive_names import with_archive_names
 from vllm_probe.analysis.read.archives import unpack
 from vllm_probe.analysis.read.blocks import first_bytes
+from vllm_probe.analysis.read.endpoint import is_url
 from vllm_probe.analysis.read.errors import STDIN, InputError
 from vllm_probe.analysis.read.selection import LAST_US, dated_us
 from vllm_probe.formats import layout
@@ -122,7 +123,12 @@ def resolve(
     stands for the newest and those that run beside it.
     """
     inputs = Inputs()
-    for path in map(Path, paths):
+    for given in paths:
+        if not (path := Path(given)).exists() and is_url(str(given)):
+            raise InputError(
+                "This command reads files. `summary`, `top`, `report`, `compare` and `fleet` take "
+                "a URL."
+            )
         if str(path) != STDIN and not path.exists():
             raise InputError(f"{path} does not exist.")
         unpacked = unpack(path)

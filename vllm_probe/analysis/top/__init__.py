@@ -101,7 +101,6 @@ class Server:
         if metrics.process_start != self._process_start:
             self._process_start = metrics.process_start
             self._histories.clear()
-            self._pages.clear()
         engines = (
             self._of_probe(snapshot, metrics) if metrics.has_probe or snapshot.failures else []
         )
@@ -119,8 +118,10 @@ class Server:
         )
 
     def _of_vllm(self, snapshot: Snapshot) -> list[Engine]:
-        pages = self._pages
-        pages.append((snapshot.time_s, scrapes.page_of(snapshot.text)))
+        pages, page = self._pages, scrapes.page_of(snapshot.text)
+        if pages and not page.follows(pages[-1][1]):
+            pages.clear()
+        pages.append((snapshot.time_s, page))
         while len(pages) > 2 and snapshot.time_s - pages[1][0] >= WINDOW_S:
             pages.popleft()
         replicas = scrapes.timed_replicas(list(pages), self.name)

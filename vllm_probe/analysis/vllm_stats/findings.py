@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from vllm_probe.analysis.read.stuck import Stuck
 from vllm_probe.analysis.simulate.advice import SCHEDULING
 from vllm_probe.analysis.simulate.capacity import MIN_BACKLOG, OVERLOADED
 from vllm_probe.analysis.summary import urgency
-from vllm_probe.analysis.summary.incidents import stuck_finding
 from vllm_probe.analysis.vllm_stats.limits import Growth
 from vllm_probe.analysis.vllm_stats.load import Load, Sums
 from vllm_probe.analysis.vllm_stats.reader import LoadReader
@@ -21,7 +19,7 @@ _LARGE_STEP_TOKENS = 256
 _LEAST_GROWTH_S = 4
 # Below this share of the requests' time, the queue is not said to have had a limit.
 _LEAST_LIMIT_SHARE = 0.02
-_FAILED_SHARE, _ABORTED_SHARE, _LEAST_ENDED = 0.02, 0.1, 3
+_FAILED_SHARE, _ABORTED_SHARE, _CUT_SHARE, _LEAST_ENDED = 0.02, 0.1, 0.2, 3
 _PUBLIC_LIMITS = ("kv_cache", "max_num_seqs")
 
 
@@ -103,11 +101,13 @@ def _beside(present: list[Finding], counted_: list[Finding], replica: Replica) -
 def _stuck(load: Load, source: Source) -> list[Finding]:
     if load.still_s < source.stuck_after_s:
         return []
+    # Some releases go on counting an aborted request as running, until the next one comes.
     advice = (
-        "Run `vllm-probe explain` on its log, and `py-spy dump` on its processes. Then restart it. "
-        "The price: the requests in flight."
+        "Send it one request. If that gets no answer, run `vllm-probe explain` on its log and "
+        "`py-spy dump` on its processes, and then restart it."
     )
-    return [replace(stuck_finding(Stuck(0, load.still_s)), advice=advice)]
+    text = f"For {load.still_s:,.0f} s, vLLM has counted running requests and no new token."
+    return [Finding("stuck", text, advice=advice, headline="The server seems to be stuck.")]
 
 
 def _with_overload(found: list[Finding], reader: LoadReader) -> list[Finding]:
@@ -160,6 +160,9 @@ def _ended_badly(sums: Sums) -> list[Finding]:
     if aborted >= max(_LEAST_ENDED, _ABORTED_SHARE * ended):
         text = f"{aborted:,.0f} {of} were aborted, as when clients give up."
         found.append(Finding("aborted_requests", text, problem=False))
+    if (cut := sums.get("ended_length", 0)) >= max(_LEAST_ENDED, _CUT_SHARE * ended):
+        text = f"{cut:,.0f} {of} were cut off at their max_tokens or at --max-model-len."
+        found.append(Finding("cut_requests", text, problem=False))
     return found
 
 

@@ -65,7 +65,7 @@ def computed_tokens(sums: Sums) -> float:
 
 def hit_share(sums: Sums) -> float | None:
     counted = ratio(sums, "cache_hits", "cache_queries")
-    return ratio(sums, "hit_share", "hit_share_s") if counted is None else min(1, counted)
+    return ratio(sums, "hit_share", "hit_share_weight") if counted is None else min(1, counted)
 
 
 class Load:
@@ -102,8 +102,9 @@ class Load:
             step_tokens = self._step_tokens(reading, queue)
             is_preempting = reading.counts.get("preemptions", 0) > 0
             self.limits.add(queue, weight_s, reading.time_s, step_tokens, is_preempting, is_still)
-            if reading.hit_share is not None and any(reading.counts.values()):
-                sums |= {"hit_share": weight_s * reading.hit_share, "hit_share_s": weight_s}
+            tokens = sums.get("prompt_tokens", 0) + sums.get("output_tokens", 0)
+            if reading.hit_share is not None and tokens:
+                sums |= {"hit_share": tokens * reading.hit_share, "hit_share_weight": tokens}
         self.last = reading
         self._keep(reading.time_s, sums)
 

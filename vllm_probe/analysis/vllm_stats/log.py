@@ -12,12 +12,13 @@ from pathlib import Path
 
 from vllm_probe.analysis.read.blocks import Damage
 from vllm_probe.analysis.read.lines import Excerpt, Log, LogLine
+from vllm_probe.analysis.read.pipes import PROBE_MARKS
 from vllm_probe.analysis.read.selection import ALL_TIME, Period
 from vllm_probe.analysis.vllm_stats.limits import Queue
 from vllm_probe.analysis.vllm_stats.load import Load, Reading, Sums
 from vllm_probe.analysis.vllm_stats.log_start import PLATFORM, LogStart
 
-_FIELD = re.compile(r"(?:^|[,:] )([A-Za-z][A-Za-z -]*): (\d{1,12}(?:\.\d+)?)")
+_FIELD = re.compile(r"(?:^|[,:] )([A-Za-z][A-Za-z -]{0,40}): (\d{1,12}(?:\.\d+)?)")
 _STATISTICS = re.compile(r"(?:Engine (\d+): |(\d+) Engines Aggregated: )?Avg prompt throughput: ")
 _POSITIONS = re.compile(r"Per-position acceptance rate: ((?:\d\.\d+(?:, )?)+)")
 _OLD_HITS = re.compile(r"Prefix cache hit rate: GPU: (\d+(?:\.\d+)?)%")
@@ -32,7 +33,6 @@ _TAIL_LINES = 20_000
 # A block of 128 KiB is parsed whole if it is among these first or last, or follows a start.
 _WHOLE_BLOCKS = 8
 _STARTS = (b"non-default args: ", b"API server version ")
-PROBE_MARKS = (b"[BI100_PROFILE", b"bi100-profile-event")
 _WANTED = (
     *(b"Avg generation throughput: ", b"SpecDecoding metrics: ", b"compilation during inference"),
     *(b"total_num_cumulative_preemption", b"Prefix cache hit rate: GPU"),
@@ -117,8 +117,6 @@ class PlainLog:
 
     def _feed(self, line: LogLine) -> None:
         text, time_s = line.text, self._time_of(line)
-        if text.startswith("[BI100_PROFILE") or "bi100-profile-event" in text:
-            raise HasRecordsError
         self.tail.append(line)
         if line.source not in self.starts:
             if len(self.starts) >= _MAX_SOURCES:
@@ -126,10 +124,10 @@ class PlainLog:
             self.starts[line.source] = deque([Start(LogStart())], _MAX_STARTS)
         starts = self.starts[line.source]
         start = starts[-1]
-        if match := _STATISTICS.match(text):
+        if match := _STATISTICS.search(text):
             start.facts.is_ready = True
             self._read_statistics(start, match, text, time_s)
-        elif text.startswith("SpecDecoding metrics: "):
+        elif "SpecDecoding metrics: " in text:
             if start.latest:
                 start.latest.count({k: v * self._stands_for for k, v in _drafts(text).items()})
         elif match := _OLD_HITS.match(text):
@@ -154,7 +152,7 @@ class PlainLog:
     def _read_statistics(
         self, start: Start, match: re.Match[str], text: str, time_s: float | None
     ) -> None:
-        figures = {name: float(value) for name, value in _FIELD.findall(text)}
+        figures = {name: float(value) for name, value in _FIELD.findall(text[match.start() :])}
         waiting = figures.get("Waiting", figures.get("Pending"))
         usages = (value for name, value in figures.items() if name.endswith("KV cache usage"))
         start.latest = None

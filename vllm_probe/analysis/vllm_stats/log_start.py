@@ -27,6 +27,8 @@ _RENAMED = {
     "kv_connector": "kv_transfer_kv_connector",
     "device_config": "worker_cls",
 }
+# The times in its lines are whole seconds.
+_LEAST_PHASE_S = 0.5
 _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 _TIMES = {
     "download": re.compile(rf"Time spent downloading weights for .*: {_NUMBER} s"),
@@ -167,7 +169,7 @@ class LogStart:
             "warm_up": seconds("engine", 0) - seconds("compile", 0) - seconds("graphs", 0),
             "api_server": self._ready_s - self._ended_s.get("engine", self._ready_s),
         }
-        phases_s = {name: round(s, 3) for name, s in phases_s.items() if s > 0}
+        phases_s = {name: round(s, 3) for name, s in phases_s.items() if s >= _LEAST_PHASE_S}
         phases_s["other"] = round(max(0, total_s - sum(phases_s.values())), 3)
         return Startup(
             total_s=total_s,

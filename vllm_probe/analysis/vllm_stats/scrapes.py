@@ -11,7 +11,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
-from vllm_probe.analysis.read.endpoint import Endpoint
+from vllm_probe.analysis.read.endpoint import Endpoint, ScrapeError
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.stuck import STUCK_S
 from vllm_probe.analysis.summary.from_metrics import findings_between
@@ -22,7 +22,7 @@ from vllm_probe.analysis.vllm_stats.series import EngineKey, Scrape
 from vllm_probe.causes.flags import Flags
 from vllm_probe.wording import counted
 
-WATCH_S, EVERY_S = 5.0, 0.5
+WATCH_S, EVERY_S, _IDLE_S = 5.0, 0.5, 2.0
 _MAX_SCRAPES = 20_000
 _USED = "|".join([*series.GAUGES, *series.COUNTERS, *series.BUCKETS, series.SETTINGS])
 # The parser is slow, so it is given only these lines. A pasted one may be indented or quoted.
@@ -43,6 +43,13 @@ class Page:
 
     engines: dict[EngineKey, Scrape] = field(default_factory=dict)
     settings: list[dict[str, str]] = field(default_factory=list)
+    # When its server started, if it says.
+    born: str | None = None
+
+    def follows(self, earlier: "Page") -> bool:
+        """Whether the same start of the same server gave both."""
+        own = (e.was_reset_since(earlier.engines.get(key, e)) for key, e in self.engines.items())
+        return self.born == earlier.born and not any(own)
 
     def flags(self, key: EngineKey) -> Flags:
         return series.flags_for(key, [*self.settings], self.engines[key])
@@ -52,11 +59,13 @@ def pages(texts: Iterable[str]) -> Iterator[Page]:
     """A file may hold many scrapes, so a series that comes again begins the next."""
     page, seen = Page(), set[str]()
     parsed: dict[str, dict[str, str] | None] = {}
+    born = None
     for text in texts:
+        page.born = born = born or _born(text)
         for whole, name, value in _SAMPLE.findall(text.replace("\xa0", " ")):
             if whole in seen:
                 yield page
-                page, seen = Page(), set()
+                page, seen = Page(born=born), set()
             seen.add(whole)
             if whole not in parsed:
                 parsed[whole] = _labels(whole)
@@ -74,6 +83,11 @@ def page_of(body: bytes) -> Page:
     return next(pages([body.decode(errors="replace")]))
 
 
+def _born(text: str) -> str | None:
+    found = _BORN.search(text)
+    return f"{float(found[1]):.0f}" if found and _is_number(found[1]) else None
+
+
 def _labels(sample: str) -> dict[str, str] | None:
     try:
         return next(iter(text_string_to_metric_families(f"{sample} 0"))).samples[0].labels
@@ -86,26 +100,30 @@ def _is_number(text: str) -> bool:
 
 
 def watch(endpoint: Endpoint, first: bytes) -> Source:
-    """A server with no requests is not watched, and one that stands still is watched for longer."""
+    """A server whose requests stand still is watched for longer, to see whether it is stuck."""
     began_s, last = time.time(), first
     timed = [(began_s, page_of(first))]
-    while _is_worth_watching(timed, time.time() - began_s):
+    while time.time() - began_s < _watch_s(timed[0][1], timed[-1][1]):
         time.sleep(EVERY_S)
         last = endpoint.fetch()
-        timed.append((time.time(), page_of(last)))
+        timed.append((time.time(), page := page_of(last)))
+        if not (page.engines and page.follows(timed[-2][1])):
+            raise ScrapeError(
+                "it restarted, or several servers answer in turn behind a load balancer. Give "
+                "each replica's own address"
+            )
     replicas = timed_replicas(timed, endpoint.name)
     _add_probe_findings(replicas, first, last)
-    how = f"for {time.time() - began_s:.0f} s" if timed[1:] else "once, as no request was running"
+    how = f"for {time.time() - began_s:.0f} s"
     return Source("url", replicas, f"/metrics of {endpoint.name} {how}", stuck_after_s=STUCK_S)
 
 
-def _is_worth_watching(timed: list[tuple[float, Page]], seconds: float) -> bool:
-    first, last = timed[0][1].engines, timed[-1][1].engines
-    if not any(
-        each.queue and (each.queue.running or each.queue.waiting) for each in first.values()
-    ):
-        return False
-    return seconds < (STUCK_S + 2 * EVERY_S if first == last else WATCH_S)
+def _watch_s(first: Page, last: Page) -> float:
+    if first.engines != last.engines:
+        return WATCH_S
+    # Requests that end within one step never show as running, so even an idle server is watched.
+    is_busy = any(each.queue and any(each.queue[:2]) for each in first.engines.values())
+    return STUCK_S + 2 * EVERY_S if is_busy else _IDLE_S
 
 
 def timed_replicas(timed: Sequence[tuple[float, Page]], name: str) -> list[Replica]:
@@ -150,22 +168,12 @@ def read_saved(paths: Sequence[Path]) -> Source:
     damage, total = Damage(), 0
     starts: defaultdict[str | None, list[tuple[Path, Page]]] = defaultdict(list)
     for path in paths:
-        born: list[str] = []
-
-        def texts(path: Path = path, born: list[str] = born) -> Iterator[str]:
-            for block in read_blocks(path, damage):
-                text = block.decode(errors="replace")
-                born += [] if born else _BORN.findall(text)[:1]
-                yield text
-
-        for page in pages(texts()):
+        for page in pages(block.decode(errors="replace") for block in read_blocks(path, damage)):
             if (total := total + 1) > _MAX_SCRAPES:
                 raise InputError(
                     f"That is over {_MAX_SCRAPES:,} scrapes. Give fewer, or a Prometheus server."
                 )
-            starts[f"{float(born[0]):.0f}" if born and _is_number(born[0]) else None] += [
-                (path, page)
-            ]
+            starts[page.born].append((path, page))
     replicas = [replica for own in starts.values() for replica in _saved_replicas(own)]
     if not replicas:
         raise InputError(

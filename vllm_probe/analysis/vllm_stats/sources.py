@@ -1,17 +1,14 @@
 """Tells a URL, a scrape or a plain log from the probe's own files, and reads it."""
 
-import atexit
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from tempfile import mkstemp
 
 from vllm_probe.analysis.explain.log import judge_log
-from vllm_probe.analysis.read.archive_names import ARCHIVES
-from vllm_probe.analysis.read.blocks import Damage, counting, first_bytes, read_chunks
+from vllm_probe.analysis.read.blocks import counting, first_bytes
 from vllm_probe.analysis.read.endpoint import Endpoint, ScrapeError, is_url
-from vllm_probe.analysis.read.errors import STDIN, InputError, name_of
+from vllm_probe.analysis.read.errors import STDIN, InputError
 from vllm_probe.analysis.read.failures import describe_failure
 from vllm_probe.analysis.read.paths import resolve
 from vllm_probe.analysis.read.recording import Progress
@@ -21,33 +18,13 @@ from vllm_probe.analysis.summary.incidents import failure_finding
 from vllm_probe.analysis.vllm_stats import scrapes
 from vllm_probe.analysis.vllm_stats.findings import judge
 from vllm_probe.analysis.vllm_stats.load import Load
-from vllm_probe.analysis.vllm_stats.log import PROBE_MARKS, HasRecordsError, PlainLog, Start
+from vllm_probe.analysis.vllm_stats.log import HasRecordsError, PlainLog, Start
 from vllm_probe.analysis.vllm_stats.prometheus import NotPrometheusError, Prometheus
 from vllm_probe.analysis.vllm_stats.replica import Replica, Source
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import date_and_time, listed
 
 _NO_HISTORY = "Give a Prometheus server that scrapes it, or its log."
-
-
-def spooled(paths: Sequence[str]) -> list[str]:
-    """A pipe can be read only once, and what it holds is known only after that. So it is saved."""
-    return [_spool(path) if _is_pipe(path) else path for path in paths]
-
-
-def _is_pipe(path: str) -> bool:
-    if path != STDIN:
-        return Path(path).is_fifo()
-    return not any(mark in first_bytes(Path(path)) for mark in PROBE_MARKS)
-
-
-def _spool(path: str) -> str:
-    descriptor, name = mkstemp(prefix="vllm-probe-")
-    atexit.register(Path(name).unlink, missing_ok=True)
-    with open(descriptor, "wb") as file:
-        file.writelines(read_chunks(path, Damage()))
-    ARCHIVES[name] = name_of(path)
-    return name
 
 
 def read_source(

@@ -18,7 +18,7 @@ from vllm_probe.wording import LATENCY_NAMES, QUEUE_LIMITS, counted, duration, l
 
 # With fewer first tokens than this while it was watched, the figures are since its start.
 _LEAST_FIRST_TOKENS = 10
-_PROBE_WOULD = "Serve with BI100_PROFILE=1 for those, and for advice that is tested."
+_PROBE_WOULD = "The probe (BI100_PROFILE=1) shows that, and tests its advice."
 _CANNOT_SHOW = {
     "log": "A log cannot show latency, or what makes a step slow.",
     "metrics": "vLLM's metrics cannot show what makes a step or one request slow.",
@@ -204,7 +204,14 @@ def summarize(source: Source) -> StatsSummary:
     return StatsSummary(
         source,
         judged,
-        [*source.failures, *merged(judged), *started.findings],
+        [
+            *source.failures,
+            *merged(judged),
+            *(
+                replace(each, text=f"From its first log line: {each.text}")
+                for each in started.findings
+            ),
+        ],
         measure(source.replicas),
         _scheduler(judged),
         started,
