@@ -15,8 +15,8 @@ Settings = Mapping[str, Any]
 # NVIDIA is taken for the vendor where nothing shows another.
 _VENDORS = {
     "rocm": r"\b(?:HIP|RCCL)\]? ?(?:error|out of|GPUs)|\[HIP\]|HSA_STATUS|hipError|HIPBLAS_"
-    r"|/opt/rocm|[+.]rocm\d|platform rocm|\[aiter\]|(?:fault|Exception) by GPU node",
-    "ascend": r"\bNPU (?:out of|function|error)|torch_npu|vllm.ascend|plugin ascend",
+    r"|/opt/rocm|libtorch_hip|[+.]rocm\d|platform rocm|\[aiter\]|(?:fault|Exception) by GPU node",
+    "ascend": r"\bNPU (?:out of|function|error)|torch_npu|vllm.ascend|plugin ascend|call acl api",
     "xpu": r"XPU out of|oneCCL|UR_RESULT|\+xpu|platform xpu",
 }
 _MONITORS = {"nvidia": "nvidia-smi", "rocm": "amd-smi", "ascend": "npu-smi", "xpu": "xpu-smi"}

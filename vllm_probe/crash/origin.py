@@ -11,6 +11,7 @@ from vllm_probe.stacks import Frame
 _PACKAGE = re.compile(
     r".*(?:site|dist)-packages/(\w+)[/.]|.*/(transformers_modules)/|(?:.*/)?(vllm(?:_\w+)?)/"
 )
+_IMPORTING = re.compile(r"\bvllm/(?!.*-packages/|.*compile_cache/).* in <module>$")
 _MATCHED_CHARACTERS = 600
 # Outer parts only called the inner ones, so they are ever less likely to be at fault.
 _MOST_FEATURES = 2
@@ -52,4 +53,6 @@ def origin_of(frames: Sequence[str], message: str) -> Origin:
 
 
 def _parts_in(frames: Sequence[str], parts: list[Part]) -> list[Part]:
-    return [part for frame in frames for part in parts if re.search(part.frame, frame)]
+    # vLLM imports the modules of features that are off, too.
+    running = (frame for frame in frames if not _IMPORTING.search(frame))
+    return [part for frame in running for part in parts if re.search(part.frame, frame)]

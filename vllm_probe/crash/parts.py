@@ -141,7 +141,7 @@ FEATURES = [
     ),
     Part(
         "handling quantized weights",
-        r"layers/quantization/|kernels/linear/|/(bitsandbytes|compressed_tensors|gguf|torchao)",
+        r"/quantization/|kernels/linear/|/(bitsandbytes|compressed_tensors|gguf|torchao)",
         r"quantiz|marlin|scaled.?mm|nvfp4|mxfp4|\b(awq|gptq)",
         (
             "{linear_backend:set}Leave out --linear-backend{linear_backend:now}.",

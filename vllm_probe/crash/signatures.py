@@ -55,7 +55,7 @@ SIGNATURES: list[tuple[str, str]] = [
         |(?<![\w-])oom(?![\w-])|oom.?kill|alloc(?:ation)?_failed|errormemoryallocation
         |(?:can.?t|can ?not|could not|unable to|failed to) allocate
          .{0,40}(?:memory|bytes|\d ?[kmgt]i?b\b)
-        |(?:not enough|insufficient|no enough) (?:\w+ ){0,2}memory|memory allocation fail
+        |(?:not enough|insufficient|no enough) (?:\w+ ){0,2}memory|memory.allocation.fail
         |(?:free|available) memory on .{0,120}is less than|running low on memory|enomem\b
         |exceed the desired gpu memory|higher than the total available device memory
         |resource.?exhausted|status_error_out_of_resources|memory (?:cgroup|limit) (?:exceed|is too)

@@ -29,7 +29,7 @@ _BY_FRAME: list[tuple[Stage, str]] = [
     ("compile", r" in (profile_run|determine_available_memory|determine_num_available_blocks)$"),
     ("compile", r" in (profile_num_available_blocks|warming_up_model)$"),
     ("kv_cache", r" in (_initialize_kv_caches|_?initialize_cache|initialize_from_config)$"),
-    ("weights", r" in (load_model|load_weights|process_weights_after_loading)$"),
+    ("weights", r" in (load_model|(load|create)_weights|process_weights_after_loading)$"),
     ("workers", r" in (init_device|init_worker|initialize_ray_cluster|_init_workers_ray)$"),
     ("arguments", r" in (create_engine_config|create_model_config|parse_args|setup_server)$"),
     ("arguments", r" in (add_cli_args|make_arg_parser|subparser_init)$"),

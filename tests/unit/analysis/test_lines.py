@@ -58,6 +58,9 @@ def test_every_shape_gives_the_messages_in_order(shape, tmp_path):
             "[rank2]:[E102 03:04:05.123456789 Group.cpp:1595] hello",
             {"tp_rank": 2, "level": "ERROR"},
         ),
+        ("ERROR [core.py:10] hello", {"level": "ERROR"}),
+        ("WARNING:vllm.a:hello", {"level": "WARNING"}),
+        ("2026-01-02 03:04:05 - launcher - INFO - (pid=7) hello", {"pid": 7}),
         ("[2026-01-02 03:04:05 TP5] hello", {"tp_rank": 5}),
         (f"[pod/vllm-0/server] {TIME} hello", {"source": "vllm-0/server"}),
         ("vllm-1  | hello", {"source": "vllm-1"}),
@@ -76,10 +79,36 @@ def test_who_wrote_a_line(line, fields):
         "took [5ms] and then [12m 3s]",
         '{"a": 1}',
         "name | value",
+        "[ERROR] a script says so",
     ],
 )
 def test_a_message_that_resembles_a_wrapper_stays_whole(message):
     assert [line.text for line in parse(message, f"{HEADER} {message}")] == [message] * 2
+
+
+@pytest.mark.parametrize("process", ["", "(EngineCore pid=80) "])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "2026-01-02 03:04:05,678 - vllm.a - ERROR -",
+        "2026-01-02 03:04:05,678 - ERROR - a.py:10 -",
+        "2026-01-02 03:04:05,678 [ERROR] vllm.a:",
+        "2026-01-02 03:04:05,678 vllm.a 80 ERROR",
+        "2026-01-02T03:04:05+0000 ERROR [a.py:10]",
+        "[2026-01-02 03:04:05] [ERROR] [vllm.a]",
+        "ERROR 2026-01-02 03:04:05,678 vllm.a:",
+        "2026-01-02 03:04:05.678 | ERROR    | vllm.a:run:10 -",
+    ],
+)
+def test_a_custom_format_gives_the_level_and_the_time(process, header):
+    (line,) = parse(f"{process}{header} vllm.a.EngineError: hello")
+    assert (line.text, line.level) == ("vllm.a.EngineError: hello", "ERROR")
+    assert (line.year, line.day, line.second_of_day) == (2026, "01-02", 11_045)
+
+
+@pytest.mark.parametrize("message", ["ERROR:    hello", "node-a:9:9 [0] NCCL INFO hello"])
+def test_a_collectors_time_does_not_make_a_custom_format(message):
+    assert parse(f"{TIME} {message}") == [LogLine(message, 1)]
 
 
 def test_ranks_mixed_inside_a_line_are_parted():

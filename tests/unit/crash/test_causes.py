@@ -38,10 +38,12 @@ health_check_kill | Container vllm failed liveness probe, will be restarted
 unknown_option | TypeError: EngineArgs.__init__() got an unexpected keyword argument 'a'
 bad_option | vllm serve: error: argument --dtype: invalid choice: 'fp16'
 not_installed | bash: vllm: command not found
+not_installed | timeout: failed to run command 'vllm': No such file or directory
 wrong_cpu_architecture | exec /usr/bin/python3: exec format error
 wrong_cpu_architecture | A worker died | signal=4
 windows | ModuleNotFoundError: No module named 'resource'
 python_too_old | TypeError: 'type' object is not subscriptable
+python_too_old | TypeError: type 'a.B' is not subscriptable
 user_has_no_name | KeyError: 'getpwuid(): uid not found: 1000'
 no_pinned_memory | RuntimeError: UVA is not available
 source_shadows_package | AttributeError: module 'vllm' has no attribute 'LLM'
@@ -125,6 +127,8 @@ host_memory_in_use | ValueError: Available memory on node 0 (9.0/24.0 GiB) on st
 host_memory_in_use | ValueError: Available memory on node 0 is less than requested memory for kv
 gpu_shared_at_startup | AssertionError: Error in memory profiling.
 out_of_memory_on_mig | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED
+gpu_unusable | RuntimeError: CUDA error: invalid argument | stage=workers
+out_of_memory_on_mig | RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED | stage=weights
 swap_space | ValueError: Too large swap space. 16.00 GiB out of the 15.00 GiB
 host_out_of_memory | slurmstepd: error: Detected 1 oom_kill event in StepId=1.batch.
 host_out_of_memory | Rank 0 was killed | kind=oom signal=9

@@ -126,7 +126,7 @@ def test_an_unknown_error_that_fails_every_request_has_its_place():
 
 def test_a_bundle_of_an_unknown_error_has_the_same_advice(folder):
     with pytest.raises(IndexError) as caught:
-        exec(compile("[][0]", "/v/site-packages/vllm/lora/a.py", "exec"))
+        exec(compile("(lambda: [][0])()", "/v/site-packages/vllm/lora/a.py", "exec"))
     bundle = error_bundle(folder.origin, state(1), caught.value)
     folder.write(bundle, 0)
     found = verdict(folder.path)

@@ -64,6 +64,13 @@ CAUSES = {
         [logged(API, NO_KERNELS, level="WARNING"), UNSUPPORTED],
         "architecture_unsupported",
     ),
+    "kernels for another torch": (
+        [
+            logged(API, NO_KERNELS, level="WARNING"),
+            uncaught("RuntimeError: Tried to instantiate class '_C.A', but it does not exist!"),
+        ],
+        "wrong_cuda_build",
+    ),
     "a lock": (
         [LOADING, LOCK, logged(TP0, "Another rank", level="INFO"), WAIT * 4],
         "waits_for_lock",
@@ -126,7 +133,38 @@ def test_an_engines_stop_does_not_excuse_the_error_that_led_to_it():
     assert of_log(START, HTTP, stop, uncaught(UNKNOWN))["status"] == "failed"
 
 
+def test_a_traceback_that_is_cut_at_its_top():
+    cut = trace(UNKNOWN, function="a")[1:]
+    assert of_log(f"ERROR 01-02 03:04:05 [core.py:1] {text}" for text in cut)["status"] == "failed"
+    assert of_log(logged(API, *cut))["status"] == "unknown"
+    assert of_log(trace(UNKNOWN, file="entrypoints/serving.py", function="__init__"))["kind"]
+
+
+def test_a_feature_that_was_only_imported_is_not_blamed():
+    found = of_log(START, trace(UNKNOWN, file="vllm/lora/a.py", function="<module>"))
+    assert "--enable-lora" not in " ".join(found["advice"])
+
+
+def custom(level, message, who=ENGINE):
+    """A traceback in a format that does not repeat its header on each line."""
+    header = f"2026-01-02 03:04:05,678 - vllm.a - {level} - {message}"
+    return [who + text for text in (header, *trace(UNKNOWN, function="a"))]
+
+
+def test_a_custom_format_tells_an_end_from_a_caught_error():
+    ended = custom("ERROR", "EngineCore encountered a fatal error.")
+    assert of_log(START, READY, ended)["evidence"] == UNKNOWN
+    assert of_log(START, custom("WARNING", "A warning")[:1], uncaught(PORT))["status"] == "failed"
+
+
+def test_a_launchers_log_is_not_taken_for_the_servers():
+    line = "2026-01-02 03:04:05,678 - launcher - INFO - Starting vLLM server..."
+    assert run("-", stdin=line).exit_code == 2
+
+
 HARMLESS = {
+    "a caught error in a custom format": [custom("ERROR", "Could not parse a tool call")],
+    "a warning in a custom format": [custom("WARNING", "An import failed", who="")],
     "at exit": [trace(UNKNOWN, function="_exitfunc")],
     "a stop as it starts to listen": [STOP, [*uncaught()[:2], *frames("a/b.py:serve"), UNKNOWN]],
     "a device's error as it stops": [

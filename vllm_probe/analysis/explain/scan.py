@@ -100,6 +100,8 @@ class _Traceback:
     report: Report
     # False for one that is cut at its top, and for an exception's line alone.
     has_header: bool = True
+    # The level of the line before it, if a custom format logged the two as one message.
+    level: str | None = None
     # A paste may have indented all of it.
     indent: str = ""
     outermost: Frame | None = None
@@ -146,6 +148,7 @@ class _Scanner:
         # Processes write at once, so each has its own traceback under way and its own last line.
         self._open: dict[object, _Traceback] = {}
         self._headings: dict[object, str] = {}
+        self._previous: LogLine | None = None
         self._summary: Report | None = None
         self._order = 0
 
@@ -168,7 +171,9 @@ class _Scanner:
         self._order += 1
         start, text = self.start, line.text[:_MAX_TEXT]
         writer = line.source, line.pid or line.tp_rank, line.level
-        start.recognised = start.recognised or bool(line.header or line.process)
+        start.recognised = start.recognised or bool(
+            line.process or (line.header and not line.custom)
+        )
         if start.timeline.feed(line, text, self._order) or self._own_summary(line, text):
             start.recognised = True
         elif line.level in ("DEBUG", "INFO", "WARNING"):
@@ -183,6 +188,7 @@ class _Scanner:
                 self._headings.clear()
                 self.close()
             self._headings[writer] = text
+        self._previous = line
 
     def _own_summary(self, line: LogLine, text: str) -> bool:
         """The probe's English summary of a bundle, and the tagged line that then replaces it."""
@@ -262,10 +268,13 @@ class _Scanner:
         held_by = under_way.report.texts[-1] if under_way and under_way.report.texts else ""
         heading = held_by if wordings.IMPORT_FAILED.match(held_by) else heading
         self._headings.pop(writer, None)
-        report = Report(line, self._order, [], "printed", heading=heading)
-        self._open[writer] = _Traceback(report, indent=before if before.isspace() else "")
+        last, level = self._previous, None
+        if last and last.custom and last.level != "INFO" and last.pid == line.pid and not before:
+            heading, level = last.text, last.level
         if wordings.ANSWERED.search(heading):
             self._drop_worker_errors()
+        report = Report(line, self._order, [], "printed", heading=heading)
+        self._open[writer] = _Traceback(report, True, level, before if before.isspace() else "")
 
     def _finish(self, writer: object) -> None:
         traceback = self._open.pop(writer, None)
@@ -341,9 +350,18 @@ def _form_of_traceback(traceback: _Traceback) -> Form | None:
         or any(wordings.ENGINE_GONE.search(text[:100]) for text in report.texts)
     ):
         return "fatal"
-    if any(wordings.REQUEST_FRAME.search(frame.file) for frame in report.frames):
+    # A request's handlers are made as the server starts.
+    if any(
+        wordings.REQUEST_FRAME.search(f.file) for f in report.frames if f.function != "__init__"
+    ):
         return None
-    return "printed" if printed else "caught" if report.line.level else None
+    if traceback.level:
+        return "caught" if traceback.level in ("ERROR", "CRITICAL") else None
+    # A log cut at its top has lost the heading, and these loggers' errors are nearly all fatal.
+    is_cut = report.frames and not traceback.has_header and not heading[:1].strip()
+    if printed or (is_cut and wordings.ENGINE_LOGGER.search(report.line.header or "")):
+        return "printed"
+    return "caught" if report.line.level else None
 
 
 def _is_exception_line(text: str, has_header: bool) -> bool:

@@ -51,7 +51,7 @@ _PLATFORM = re.compile(
 _GLOBAL_RANK = re.compile(r"world_size=\d+ rank=(\d{1,6}) ")
 _READY = re.compile(
     r"(?:INFO: +)?(?:Application startup complete|Uvicorn running on)|Available routes are"
-    r"|Starting vLLM (?:API )?server"
+    r"|Starting vLLM (?:API )?server(?: \d+)? on "
 )
 # With no API server, this is as ready as vLLM gets.
 _ENGINE_READY = re.compile(

@@ -26,6 +26,7 @@ FATAL_HEADING = re.compile(
     r"|Exception in worker |Error executing method|Engine background task failed"
     r"|output_handler failed|Scheduler hit an exception|^Process \S+:$|Invocation of wake_up"
 )
+ENGINE_LOGGER = re.compile(r"(?:core|executor)\.py:")
 HARMLESS_HEADING = re.compile(
     r"Exception ignored|Exception in (?:ASGI|thread|callback)|never retrieved|Logging error|atexit"
     r"|was found but failed to import"
@@ -72,7 +73,8 @@ ENDED_FROM_OUTSIDE = re.compile(
 # The command could not be run, or it refused its arguments.
 NOT_STARTED = re.compile(
     r"(?:vllm(?: serve)?|\w+\.py): error: |docker: Error response from daemon"
-    r"|(?:\S+: ){0,2}(?:line \d+: )?(?:vllm: (?:command )?not found|command not found: vllm)"
+    r"|(?:\S+: ){0,3}(?:line \d+: )?(?:exec: |failed to run command )?"
+    r"(?:\S{0,300}\bvllm\W?: (?:(?:command )?not found|No such file)|command not found: vllm)"
     r"|\S*python[\d.]*: (?:No module named|Error while finding module)|exec \S+: exec format error"
     r"|ERROR: +\[Errno \d+\] (?:error while attempting to bind|Address already in use)"
 )

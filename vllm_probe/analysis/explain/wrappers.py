@@ -15,13 +15,13 @@ _AFTER_FAILED_IMPORT = [
         r"model architecture|load plugin|raised in subprocess",
     ),
     (r"Failed to infer device type|Device string must not be empty", r"load plugin"),
-    (r"'_OpNamespace' '_\w*C\w*' object has no", r"Failed to import from vllm\._"),
+    (r"(?:'_OpNamespace'|instantiate class) '_\w*C", r"Failed to import from vllm\._"),
 ]
 
 
 def unwrap(start: Start) -> None:
     """Make the error behind each fatal wrapper a fatal one too. It came first, and so it wins."""
-    for report in [each for each in start.reports if each.form in ("fatal", "single")]:
+    for report in [each for each in start.reports if each.form in ("fatal", "printed", "single")]:
         if relayed := _RELAYED.search(report.texts[-1]):
             _follow_relay(report, relayed[1], start.reports)
         elif failed := _import_behind(report, start):

@@ -33,6 +33,18 @@ _PREFIX = re.compile(
     # VLLM_LOGGING_PREFIX puts a word of the operator's before the level.
     r"|[^\s(]{0,64}?" + _HEADER
 )
+_STAMP = re.compile(r"(?P<year>\d{4})-(?P<day>\d\d-\d\d)[ T](?P<time>\d\d:\d\d:\d\d)")
+# A logging format of the operator's own: a time, a level, and names on either side of that.
+_CUSTOM = re.compile(
+    rf"""(?!INFO:\ )(?:\[?{_STAMP.pattern}[\d.,:Z+-]{{0,16}}\]?\ )?(?:[-|]\ )?
+    (?:(?:\[[\w.:\ -]{{1,100}}\]|[a-z\d_][\w.:-]{{0,100}}|Main\w+)\ +(?:[-|]\ )?){{0,3}}
+    \[?(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL)
+    (?:(?P<basic>:[a-z_][\w.]{{0,100}}:)|(?:\ *\]:?|\ +[-|])\ |\ +)
+    (?:\d{{4}}-\d\d-\d\d[\ T][\d:.,]{{8,18}}\ (?:[-|]\ )?)?
+    (?:\[?(?P<place>(?:vllm|uvicorn)(?:\.[a-z\d_.:]{{1,200}})?|[\w./]{{1,200}}\.py:\d+)
+       (?:\]:?|:|\ [-|])\ (?:[-|]\ )?){{0,2}}""",
+    re.VERBOSE,
+)
 # Where another message begins in the middle of a line: after a progress bar, or a lost newline.
 _NEXT_MESSAGE = re.compile(
     r"\((?:Worker|VllmWorker|EngineCore|APIServer|ApiServer|RayWorker)\w{0,64}"
@@ -63,6 +75,8 @@ class LogLine:
     day: str | None = field(default=None, compare=False)
     # From a collector's time, which may be in another zone than the header's.
     year: int | None = field(default=None, compare=False)
+    # Whether its format is not vLLM's. The further lines of such a message have no level.
+    custom: bool = field(default=False, compare=False)
 
     @property
     def second_of_day(self) -> int | None:
@@ -130,13 +144,13 @@ class Log:
         `prefilter` gets the raw bytes first, in blocks of whole lines, and yields those to parse.
         """
         texts = _numbered(prefilter(chain(filter(None, [self._head]), self._blocks)))
-        for line in _unwrapped(texts, self._unwrapper):
+        for line, raw in _unwrapped(texts, self._unwrapper):
             for text in line.text.split("\r"):
                 if "across cluster]" in text:
                     text, repeats = _RAY_REPEAT.subn("", text)
                     self.damage.repeated_by_ray += repeats
                 outer = LogLine("", line.number, source=line.source, year=line.year)
-                yield from _messages(text, outer)
+                yield from _messages(text, outer, raw)
 
 
 def _numbered(blocks: Iterable[bytes | Excerpt]) -> Iterator[tuple[int, str]]:
@@ -152,7 +166,10 @@ def _numbered(blocks: Iterable[bytes | Excerpt]) -> Iterator[tuple[int, str]]:
                 first += 1
 
 
-def _unwrapped(texts: Iterable[tuple[int, str]], unwrapper: Unwrapper) -> Iterator[Collected]:
+def _unwrapped(
+    texts: Iterable[tuple[int, str]], unwrapper: Unwrapper
+) -> Iterator[tuple[Collected, str]]:
+    """Each line, and the line of the file that it came out of."""
     for number, text in texts:
         # Compose and stern colour their own prefixes.
         if text.startswith("\x1b"):
@@ -160,11 +177,12 @@ def _unwrapped(texts: Iterable[tuple[int, str]], unwrapper: Unwrapper) -> Iterat
         # A copy from k9s has the sides of its window.
         elif text.startswith("│"):
             text = text.strip("│").removeprefix(" ")
-        yield from unwrapper.feed(Collected(text, None, number))
-    yield from unwrapper.finish()
+        for line in unwrapper.feed(Collected(text, None, number)):
+            yield line, text
+    yield from ((line, "") for line in unwrapper.finish())
 
 
-def _messages(text: str, outer: LogLine, nested: bool = False) -> Iterator[LogLine]:
+def _messages(text: str, outer: LogLine, raw: str = "", nested: bool = False) -> Iterator[LogLine]:
     record = text.find(EVENT_TAG)
     # A whole record is data, whatever its strings look like.
     whole = record >= 0 and json_value(text[record + len(EVENT_TAG) :]) is not None
@@ -175,6 +193,8 @@ def _messages(text: str, outer: LogLine, nested: bool = False) -> Iterator[LogLi
     while True:
         line = replace(outer)
         start = _take_prefixes(text, start, line)
+        if line.level is None and (custom := _CUSTOM.match(text, start)):
+            start = _take_custom(custom, raw, line)
         fields = json_value(text[start:]) if text.startswith("{", start) and not nested else None
         if isinstance(fields, dict) and isinstance(fields.get("message"), str):
             yield from _formatted(fields, line)
@@ -206,6 +226,24 @@ def _take_prefixes(text: str, start: int, line: LogLine) -> int:
         line.level = match["level"] or _TORCH_LEVELS.get(match["torch_level"]) or line.level
         line.header, line.day = match["header"] or line.header, match["day"] or line.day
     return start
+
+
+def _take_custom(match: re.Match[str], raw: str, line: LogLine) -> int:
+    """The same for a custom format. `raw` still has a time that was taken off as a wrapper."""
+    stamp = match if match["time"] else _STAMP.search(raw)
+    # A shell script's `[ERROR]` has none of these.
+    if not (stamp or match["basic"] or match["place"]):
+        return match.start()
+    # A launcher that logs vLLM's lines gives them all one level, which is not theirs.
+    if _PREFIX.match(match.string, match.end()):
+        return _take_prefixes(match.string, match.end(), line)
+    if _NEXT_MESSAGE.match(match.string, match.start("level")):
+        return match.start()
+    line.level, line.custom = match["level"], True
+    if stamp:
+        line.header = f"{stamp['time']} [{match['place'] or ''}"
+        line.day, line.year = stamp["day"], int(stamp["year"])
+    return match.end()
 
 
 def _formatted(fields: dict[str, object], line: LogLine) -> Iterator[LogLine]:

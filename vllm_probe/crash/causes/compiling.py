@@ -37,7 +37,7 @@ CAUSES.add(
     "kernel_build_failed",
     "A kernel failed to build from its source.",
     r"""ninja build failed|ninja: build stopped|error building extension
-    'ninja'.{0,400}non-zero exit""",
+    'ninja'.{0,400}non-zero exit|no supported cuda architectures""",
     "{nvidia}Check that `nvcc --version` matches `torch.version.cuda` and knows this GPU, and "
     "delete ~/.cache/flashinfer.",
     "{rocm}Check that `hipcc --version` matches `torch.version.hip` and knows this GPU, or set "

@@ -43,8 +43,8 @@ CAUSES.add(
 )
 CAUSES.add(
     "tokenizer_data_download",
-    "gpt-oss downloads its vocabulary apart from the model, and could not.",
-    r"""error downloading or loading vocab file""",
+    "gpt-oss downloads its vocabulary apart from the model, and has no sound copy.",
+    r"""error downloading or loading vocab file|invalid tiktoken vocab file""",
     "Download o200k_base.tiktoken and cl100k_base.tiktoken, and set TIKTOKEN_ENCODINGS_BASE to "
     "their folder.",
 )

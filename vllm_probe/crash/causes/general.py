@@ -70,6 +70,15 @@ CAUSES.add(
     "model and the flags.",
 )
 CAUSES.add_kind(
+    "gpu_unusable",
+    "The GPU's runtime failed before any model was loaded.",
+    "Check that `{monitor}` works in the same place, and that it lists every device in "
+    "CUDA_VISIBLE_DEVICES or this vendor's variable for that.",
+    kind="cuda",
+    stages=("workers",),
+    vague=True,
+)
+CAUSES.add_kind(
     "kernel_fault",
     "A GPU kernel or the GPU's runtime failed.",
     EAGER,
@@ -126,7 +135,7 @@ CAUSES.add(
     "vLLM chose a kernel that is not made for this GPU.",
     r"""\b(only|requires?|unsupported|not supported on) .{0,40}\b(sm.?\d\d|compute capability|gfx\d)
     \b(sm.?\d\d|gfx\d)\w* .{0,30}(not |un)supported|unsupported (cuda |device )?arch(itecture)?\b
-    only supported on (hopper|blackwell|ampere)|no supported cuda architectures""",
+    only supported on (hopper|blackwell|ampere)""",
     "Upgrade vLLM, which may choose better for this GPU. Otherwise choose another kernel backend "
     "or quantization, or use a GPU of the kind that the message names.",
     vague=True,

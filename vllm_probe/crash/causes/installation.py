@@ -33,7 +33,7 @@ CAUSES.add(
 CAUSES.add(
     "not_installed",
     "vLLM is not installed where this command looks for it.",
-    r"""vllm: (command )?not found|command not found: vllm
+    r"""\bvllm\W?: ((command )?not found|no such file)|command not found: vllm
     no module named '?vllm(\.entrypoints\S*)?'?\)?( |$)
     "vllm[^"]{0,200}": executable file not found""",
     "Activate the environment that has it, or run `pip install vllm`.",
@@ -56,7 +56,8 @@ CAUSES.add(
     "python_too_old",
     "This Python is older than vLLM or one of its libraries needs.",
     r"""'(type|ABCMeta)' object is not subscriptable|unsupported operand type\(s\) for \|: '
-    'staticmethod' object is not callable|zip\(\) takes no keyword""",
+    'staticmethod' object is not callable|zip\(\) takes no keyword
+    type '[\w.]+' is not subscriptable""",
     "Make the environment again with Python 3.12.",
 )
 CAUSES.add(
@@ -97,9 +98,9 @@ CAUSES.add(
 )
 CAUSES.add(
     "cpu_only_torch",
-    "This torch was built without CUDA.",
+    "This torch was not built for the kind of GPU that this vLLM was.",
     r"""not compiled with cuda|could not run 'aten::.{0,60}from the 'CUDA' backend
-    libtorch_cuda\w*\.so: cannot open""",
+    libtorch_(cuda|hip)\w*\.so: cannot open""",
     *FRESH_INSTALL,
 )
 CAUSES.add(
@@ -219,7 +220,7 @@ CAUSES.add(
 CAUSES.add(
     "cuda_before_fork",
     "CUDA was in use before vLLM forked its workers.",
-    r"""cannot re-initialize cuda in forked subprocess""",
+    r"""cannot re-initialize \w+ in forked subprocess""",
     "Set VLLM_WORKER_MULTIPROC_METHOD=spawn, and put a script's code under "
     '`if __name__ == "__main__":`. Or do not touch CUDA before making the LLM.',
 )

@@ -98,7 +98,10 @@ CAUSES.add(
     r"""NVML_SUCCESS == r INTERNAL ASSERT FAILED""",
     *_LESS_CACHE,
     _SMALLER_WEIGHTS,
+    stages=("compile", "kv_cache", "graphs", "http", "serving"),
 )
+# Before those stages, the size of the cache does not matter yet.
+CAUSES.also(CAUSES[-1].patterns, advice=(_SMALLER_WEIGHTS,), stages=())
 CAUSES.add(
     "swap_space",
     "The swap space is more than the host's memory.",
