@@ -129,9 +129,8 @@ def test_each_source_agrees_with_the_probes_folder(name, tmp_path):
     kind = CASES[name][2]
     with server_for(name, tmp_path / "with") as server:
         server.ready().complete([100] * 40)
-        _, period = plant(name, server)
+        at_url, period = plant(name, server, lambda: probe_json("summary", server.url))
         summary = probe_json("summary", server.folder, *period)
-        at_url = probe_json("summary", server.url)
     print(f"{name}, folder: {summary['verdict']}")
     assert problems(summary)[:1] == [kind] * bool(kind), summary["findings"]
     assert kind not in CAUSES or kind in problems(at_url)

@@ -76,7 +76,7 @@ def _fell(totals: Totals, since_us: int) -> Explanation:
     )
     began = [(since_us, "the first reading with fewer hits.")] if since_us else []
     text = f"{note(totals, Flags())} A prompt now takes about {times:,.0f} times the work."
-    return Explanation(text, advice, began)
+    return Explanation(text, advice, began, "The prefix cache hits less, so prompts take longer.")
 
 
 def note(totals: Totals, flags: Flags) -> str | None:

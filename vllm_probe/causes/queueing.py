@@ -35,14 +35,15 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
     if limit == "max_num_seqs":
         advice = _more_seqs(cost, flags)
     elif limit == "token_budget":
-        advice = _larger_steps(flags)
+        advice = _larger_steps(flags, "so that short prompts need not wait behind long ones")
     elif limit == "bulk":
         text = "Requests with one input waited in the queue behind requests with many."
         return Explanation(text, _bulk_last(flags))
     elif limit == "prompts":
         text = "Requests waited in the queue while prompts filled the engine's steps."
-        is_large = (flags.max_num_batched_tokens or 0) >= _LARGE_BUDGET
-        advice = Advice(_ADD_A_REPLICA) if is_large else _larger_steps(flags)
+        advice = Advice(_ADD_A_REPLICA)
+        if (flags.max_num_batched_tokens or _LARGE_BUDGET) < _LARGE_BUDGET:
+            advice = _larger_steps(flags, "which may compute prompts somewhat faster")
         return Explanation(text, advice, describe_queue(cost))
     elif limit in _UNCLEAR:
         text, advised = _UNCLEAR[limit]
@@ -87,13 +88,13 @@ def _more_seqs(cost: Cost, flags: Flags) -> Advice:
     return Advice.to_try(aim, *changes)
 
 
-def _larger_steps(flags: Flags) -> Advice:
+def _larger_steps(flags: Flags, aim: str) -> Advice:
     budget, in_a_step = flags.max_num_batched_tokens, flags.max_num_scheduled_tokens
     name, value = "max_num_batched_tokens", budget and 2 * budget
     if budget and in_a_step and 2 * in_a_step <= budget:
         name, value = "max_num_scheduled_tokens", 2 * in_a_step
     change = flags.change(name, value, "longer waits between tokens")
-    text, changes = Advice.to_try("so that short prompts need not wait behind long ones", change)
+    text, changes = Advice.to_try(aim, change)
     return Advice(
         f"{text} If prompts arrive faster than they are computed, add a replica.", changes
     )

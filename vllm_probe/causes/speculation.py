@@ -49,16 +49,20 @@ def explain(totals: Totals, flags: Flags) -> Explanation:
 
 def note(totals: Totals, flags: Flags) -> str | None:
     if (best := best_drafts(totals)) is None:
-        return _acceptance(totals)
+        return _acceptance(totals, flags)
     number = f"{counted(best, 'draft token')} would be" if best else "No drafts would be"
     return " ".join([*_evidence(totals), f"{number} about the best."])
 
 
-def _acceptance(totals: Totals) -> str | None:
+def _acceptance(totals: Totals, flags: Flags) -> str | None:
     """vLLM's own statistics have this, and nothing of what drafts cost."""
     if (share := totals.ratio("accepted_tokens", "drafted_tokens")) is None:
         return None
-    return f"{share:.0%} of {totals.counts['drafted_tokens']:,.0f} draft tokens were accepted."
+    text = f"{share:.1%} of {totals.counts['drafted_tokens']:,.0f} draft tokens were accepted."
+    if not any(shares := _by_position(totals)):
+        return text
+    shown = min(_POSITIONS_SHOWN, flags.speculative_num_speculative_tokens or _POSITIONS_SHOWN)
+    return f"{text} From the first position on: {', '.join(f'{s:.0%}' for s in shares[:shown])}."
 
 
 def _by_position(totals: Totals) -> list[float]:
@@ -90,10 +94,7 @@ def _explain_acceptance(totals: Totals, flags: Flags) -> Explanation:
     else:
         change = Change("--speculative-config", True, False, _PRICE)
         advice = Advice.to_try("as hardly a draft is accepted", change)
-    shown = min(_POSITIONS_SHOWN, flags.speculative_num_speculative_tokens or _POSITIONS_SHOWN)
-    shares = ", ".join(f"{share:.0%}" for share in _by_position(totals)[:shown])
-    evidence = [(None, f"Drafts accepted, from the first position on: {shares}.")]
-    return Explanation(f"Only {_acceptance(totals)}", advice, evidence, "Most drafts are wasted.")
+    return Explanation(f"Only {_acceptance(totals, flags)}", advice, (), "Most drafts are wasted.")
 
 
 def best_drafts(totals: Totals) -> int | None:

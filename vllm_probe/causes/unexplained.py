@@ -23,7 +23,7 @@ _REASONS = {
 _WITHOUT_THE_PROBE = {
     "outside_engine": "Requests spent much of their time outside the engine, in the API server or "
     "on their way to the scheduler.",
-    "long_gaps": "Streams froze for over a second between two tokens.",
+    "long_gaps": "Streams waited for over a second between two tokens.",
 }
 
 

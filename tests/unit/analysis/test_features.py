@@ -1,12 +1,15 @@
 """What features cost, against the same simulated traffic without them."""
 
 import json
+import shutil
 
 import msgspec
 import pytest
 
+from tests.rig import read_series
 from tests.unit.analysis.engine_model import FEATURES, FEW_SEQS, simulate
 from tests.unit.analysis.workload import command, summary, write_jsonl
+from vllm_probe.formats import layout
 from vllm_probe.formats.options import TOP_P
 
 
@@ -140,6 +143,20 @@ class TestCompare:
         assert command("compare", *folders).stdout.startswith(
             "The prefix cache's hits fell from 95% of the prompt tokens to 0%."
         )
+
+    def test_a_fall_within_one_period_is_named_and_a_rise_is_not(self, folders, tmp_path):
+        base, new = (read_series(folder, layout.SCHEDULER) for folder in folders)
+        for first, second, is_named in ((base, new, True), (new, base, False)):
+            own = shutil.copytree(folders[0], tmp_path / str(is_named) / folders[0].name)
+            shift = {
+                key: first[-1][key] + 10**6 - second[0][key]
+                for key in ("time_unix_us", "monotonic_us")
+            }
+            shift["step"] = first[-1]["step"] + 1
+            later = [row | {key: row[key] + shift[key] for key in shift} for row in second]
+            write_jsonl(next(own.glob("scheduler-*")), first + later)
+            kinds = [each["kind"] for each in summary(own)["findings"] if each["problem"]]
+            assert ("prefix_cache" in kinds) == is_named
 
     def test_the_gate_on_latency_fails(self, folders):
         failed = command("compare", *folders, "--fail-latency-above", 50, status=1)

@@ -151,7 +151,7 @@ def test_a_server_that_is_not_recording_is_not_called_healthy():
 
 
 def test_a_server_without_the_probe_is_not_called_healthy(url):
-    text = command("top", url(b'vllm:num_requests_running{engine="0"} 7\n')).stdout
+    text = command("top", url(b"vllm:num_requests_running 7\nvllm:num_requests_waiting 0\n")).stdout
     assert text.startswith("No problem shows, but")
     assert "BI100_PROFILE=1" in text
     assert " 7 " in text

@@ -103,7 +103,8 @@ def load_lines(moments, ready_s=READY_S, engine=0):
             f"Engine {engine:03}: Avg prompt throughput: {own * (1 - now.hits) / 10:.1f} tokens/s, "
             f"Avg generation throughput: {now.output_tokens / 10:.1f} tokens/s, "
             f"Running: {now.running} reqs, Waiting: {now.waiting} reqs, "
-            f"GPU KV cache usage: {now.kv_usage:.1%}, Prefix cache hit rate: {hits / prompts:.1%}"
+            f"GPU KV cache usage: {now.kv_usage:.1%}, "
+            f"Prefix cache hit rate: {hits / max(1, prompts):.1%}"
         )
         lines.append(line(time_s, fields))
         if now.accepted:

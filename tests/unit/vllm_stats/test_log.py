@@ -140,6 +140,36 @@ def test_requests_that_run_and_give_nothing_are_stuck(of_lines):
     assert first_problem(of_lines(load_lines(HEALTHY + [still] * 15 + HEALTHY))) is None
 
 
+@pytest.mark.parametrize(
+    ("moments", "kind", "limit"),
+    [
+        (
+            [Moment(256, 240, 0.4, prompt_tokens=9000, between_s=0.2)] * 3,
+            "queueing",
+            "max_num_seqs",
+        ),
+        ([Moment(0, 22, 0, requests=0)] * 20, "stuck", "other"),
+        ([Moment(2, requests=0, between_s=5)] * 5, "unexplained", None),
+    ],
+)
+def test_a_default_limit_a_queue_that_never_starts_and_a_crawl(of_lines, moments, kind, limit):
+    result = of_lines(load_lines(moments))
+    assert (first_problem(result), result["scheduler"]["limit"]) == (kind, limit)
+
+
+def test_a_hint_about_eager_mode_is_not_eager_mode(of_lines):
+    hint = "Capturing cudagraphs. To run the model in eager mode, set 'enforce_eager=True' or use"
+    assert of_lines([line(BEGAN_S, hint), *load_lines(HEALTHY)])["findings"] == []
+
+
+def test_lines_that_are_cut_down_or_out_of_order(of_lines):
+    lines = load_lines(FULL)
+    cut = of_lines(["Running:" + each.partition("Running:")[2] for each in lines])
+    assert (cut["scheduler"]["limit"], cut["output_tokens_per_second"]) == ("kv_cache", None)
+    rates = [of_lines(own)["output_tokens_per_second"] for own in (lines, lines[6:] + lines[:6])]
+    assert rates[0] == rates[1]
+
+
 def test_pods_and_engines_in_one_log_stay_apart(tmp_path):
     pods = {"a": HEALTHY, "b": FULL, "c": HEALTHY}
     own = ([f"[pod/{pod}/vllm] {each}" for each in load_lines(pods[pod])] for pod in pods)
@@ -150,7 +180,7 @@ def test_pods_and_engines_in_one_log_stay_apart(tmp_path):
         ("a/vllm", None),
     ]
     path.write_text("\n".join(load_lines(HEALTHY) + load_lines(FULL, engine=1)))
-    assert answer("summary", path)["verdict"].startswith(f"On {path} engine=1: The KV cache")
+    assert answer("summary", path)["verdict"].startswith("On pods.log engine=1: The KV cache")
 
 
 SAVED = {

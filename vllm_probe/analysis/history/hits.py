@@ -1,15 +1,46 @@
 """A lasting fall in the prefix cache's hits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_probe.analysis.history.change_points import change_points
 from vllm_probe.analysis.history.sums import RollupSums
+from vllm_probe.analysis.read.raw_reader import raw_reader
+from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.summary.scheduler import FALL_IN_HITS, hit_share
+from vllm_probe.analysis.vllm_stats.hits import count_fall
+from vllm_probe.analysis.vllm_stats.load import Load, Reading
+from vllm_probe.causes import describe
 from vllm_probe.causes.finding import Finding
+from vllm_probe.causes.prefix_cache import CAUSE
+from vllm_probe.formats.totals import Totals
 from vllm_probe.wording import date_and_time, duration, iso_time
 
 # Other traffic hits less too, so a fall is a problem only if first tokens are so much later.
 _LATER_TIMES = 1.2
+# What vLLM's own counters would have gained, in each of 200 parts of the period.
+_COUNTS = """
+SELECT min(time_unix_us) / 1e6 AS time_s, sum(prompt_tokens) AS cache_queries,
+    sum(cached_tokens) AS cache_hits, sum(began) AS requests, sum(began) AS first_tokens,
+    sum(interval_us * coalesce(prefills, sign(prefill_tokens))) / 1e6 AS prefill_s,
+    sum(interval_us * running) / 1e6 AS inference_s
+FROM scheduler, (SELECT min(time_unix_us) AS first_us, max(time_unix_us) AS last_us FROM scheduler)
+GROUP BY floor(200.0 * (time_unix_us - first_us) / (1 + last_us - first_us)) ORDER BY time_s
+"""
+
+
+def fall_within(recording: Recording) -> list[Finding]:
+    """By the rule for vLLM's own statistics, as the ledger has no cost for all-new prompts."""
+    reader = raw_reader(recording)
+    load, totals = Load(reader.flags), Totals(unseen={CAUSE.kind})
+    for row in recording.database.rows(_COUNTS):
+        counts = {name: float(value or 0) for name, value in row.items()}
+        load.add(Reading(counts.pop("time_s"), counts=counts))
+    count_fall(totals, load)
+    if not CAUSE.is_finding(totals):
+        return []
+    advice = "Look for what changed then in the prompts or the routing."
+    return [replace(describe(CAUSE, totals, reader.flags, reader.write_time), advice=advice)]
 
 
 def fall_in_hits(hours: Sequence[RollupSums]) -> Finding | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_probe.analysis.history import trend
+from vllm_probe.analysis.history.hits import fall_within
 from vllm_probe.analysis.history.sections import from_rollups
 from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.read.engine import make_host_samples
@@ -80,7 +81,7 @@ def summarize_paths(
             started = startup.section(part.inputs).findings
             sentences = (text for each in started for text in (each.text, each.advice) if text)
             raise NoRecordsError(" ".join([str(error), *sentences])) from None
-        summary = summarize(recording, layers)
+        summary = _with_fall_in_hits(summarize(recording, layers), recording)
     slo = slo_of(part.inputs, slo)
     held = extent(part.rollups) if part.reason else None
     began_us = max(held.first_us, part.period.first_us) if held else None
@@ -91,6 +92,14 @@ def summarize_paths(
     around_us = worst_moment_us(raw_reader(recording).totals)
     found = tested(summary.delays.findings, part.inputs, part.period, slo, around_us)
     return replace(summary, delays=replace(summary.delays, findings=found)), recording
+
+
+def _with_fall_in_hits(summary: Summary, recording: Recording) -> Summary:
+    state, found = summary.scheduler.data.scheduler, summary.delays.findings
+    if not (state and state.cached_tokens) or any(each.kind == "prefix_cache" for each in found):
+        return summary
+    found = [*found, *fall_within(recording)]
+    return replace(summary, delays=replace(summary.delays, findings=found))
 
 
 def _summarize_rollups(part: Part, recording: Recording) -> Summary:

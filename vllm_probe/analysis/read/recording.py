@@ -338,8 +338,9 @@ def _why_empty(inputs: Inputs, read_bytes: int) -> str:
             "for a pod that has restarted, use `kubectl logs --previous`."
         )
     return (
-        "There is no [BI100_PROFILE_EVENT] line. Start the server with BI100_PROFILE=1, send it a "
-        "request, and give its launch folder or its log, as text or gzip. If it is on and "
+        "There is no [BI100_PROFILE_EVENT] line. Without those, `summary` needs vLLM's lines of "
+        "statistics, each whole on one line, or the vllm: series of its /metrics. Or start the "
+        "server with BI100_PROFILE=1, and give its launch folder or its log. If it is on and "
         "records nothing, a `vllm-probe:` warning in the log says why. Nor is it a trace "
         "of torch's profiler, which `summary`, `compare` and `report` read from a file or from -."
     )

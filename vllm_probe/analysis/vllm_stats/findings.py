@@ -49,9 +49,10 @@ def judge(replica: Replica, source: Source) -> Judged:
         found += _beside(found, _findings(longer, source), replica)
         queued_s = queued_s or _limits(longer)[0]
     if replica.probe_findings is not None:
-        own = {each.kind for each in replica.probe_findings}
-        found = [f for f in found if f.kind not in own and (f.kind not in CAUSES or not f.problem)]
-        found = [*replica.probe_findings, *(f for f in found if f.kind != "overloaded")]
+        # The probe sees these directly, apart from a fall in hits.
+        seen = {*CAUSES, "overloaded"} - {"prefix_cache"}
+        seen |= {each.kind for each in replica.probe_findings}
+        found = [*replica.probe_findings, *(each for each in found if each.kind not in seen)]
     # A stable sort, so that what is wrong now stays before what was wrong earlier.
     found = sorted([*found, *replica.remarks], key=lambda each: urgency(each)[:2])
     return Judged(replica, found, queued_s, limited_s)
@@ -99,14 +100,21 @@ def _beside(present: list[Finding], counted_: list[Finding], replica: Replica) -
 
 
 def _stuck(load: Load, source: Source) -> list[Finding]:
+    queue = load.last.queue
     if load.still_s < source.stuck_after_s:
-        return []
+        if source.kind != "log" or not (queue and queue.running and load.last.has_no_tokens):
+            return []
+        text = (
+            f"Its last statistics have {counted(queue.running, 'request')} running and no token. "
+            "That is a hang, a long prefill, or aborted requests that vLLM still counts."
+        )
+        return [Finding("stuck", text, problem=False)]
     # Some releases go on counting an aborted request as running, until the next one comes.
     advice = (
         "Send it one request. If that gets no answer, run `vllm-probe explain` on its log and "
         "`py-spy dump` on its processes, and then restart it."
     )
-    text = f"For {load.still_s:,.0f} s, vLLM has counted running requests and no new token."
+    text = f"For {load.still_s:,.0f} s, vLLM has had requests and counted no new token."
     return [Finding("stuck", text, advice=advice, headline="The server seems to be stuck.")]
 
 

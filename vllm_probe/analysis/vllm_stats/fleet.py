@@ -10,13 +10,13 @@ from msgspec import to_builtins
 from vllm_probe.analysis.summary import headline
 from vllm_probe.analysis.vllm_stats.findings import Judged
 from vllm_probe.analysis.vllm_stats.load import computed_tokens, ratio
-from vllm_probe.analysis.vllm_stats.summary import StatsSummary, main_sums, measure
+from vllm_probe.analysis.vllm_stats.summary import StatsSummary, busier, main_sums, measure
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import counted, duration
 
 # With no batch sizes to match, only a large difference is more than the traffic's.
-_SLOWER_TIMES, _BUSIER_TIMES, _NO_MORE_TIMES = 1.3, 2, 1.15
-_LEAST_TOKENS, _LEAST_REQUESTS, _LEAST_REPLICAS = 500, 5, 3
+_SLOWER_TIMES, _NO_MORE_TIMES = 1.3, 1.15
+_LEAST_TOKENS, _LEAST_REPLICAS = 500, 3
 
 
 @dataclass(frozen=True)
@@ -77,21 +77,19 @@ def judge_fleet(summary: StatsSummary) -> StatsFleet:
     by_model = defaultdict(list)
     for each in summary.judged:
         by_model[each.replica.model].append(_work(each))
-    slow, busier = dict[str, Finding](), dict[str, Finding]()
+    slow, busy = dict[str, Finding](), busier(summary.judged)
     for group in by_model.values():
-        for own in group if group[1:] else ():
-            peers = [each for each in group if each is not own]
-            slow |= _slow(own, peers) if len(group) >= _LEAST_REPLICAS else {}
-            busier |= _busier(own, peers)
+        for own in group:
+            slow |= _slow(own, [each for each in group if each is not own])
     ranked = sorted(
         summary.judged,
         key=lambda each: (
             each.replica.name not in slow,
             -((each.problem.cost_s or 0) + 1 if each.problem else 0),
-            each.replica.name not in busier,
+            each.replica.name not in busy,
         ),
     )
-    return StatsFleet(summary, ranked, slow, busier)
+    return StatsFleet(summary, ranked, slow, busy)
 
 
 def _work(judged: Judged) -> _Work:
@@ -133,13 +131,3 @@ def _slow(own: _Work, peers: list[_Work]) -> dict[str, Finding]:
     )
     verdict = f"{own.name} is {times - 1:.0%} slower than its peers, with no more traffic."
     return {own.name: Finding("outlier", text, advice=advice, headline=verdict)}
-
-
-def _busier(own: _Work, peers: list[_Work]) -> dict[str, Finding]:
-    usual = median_low(each.requests for each in peers)
-    if own.requests < max(_LEAST_REQUESTS, _BUSIER_TIMES * usual):
-        return {}
-    text = f"{own.name} holds {own.requests:,.1f} requests on average, and its peers {usual:,.1f}."
-    advice = "Look at the load balancer."
-    verdict = f"{own.name} holds far more requests than its peers."
-    return {own.name: Finding("imbalance", text, advice=advice, headline=verdict)}

@@ -13,6 +13,7 @@ _FULL_USAGE, _STILL_FULL_USAGE = 0.95, 0.7
 _SMALLEST_DEFAULT_BUDGET = 2048
 # vLLM's defaults for --max-num-seqs are multiples of this.
 _DEFAULT_SEQS_UNIT = 128
+_LARGE_BATCH = 32
 # A queue with no limit in sight counts once its readings add up to so many requests.
 _LEAST_UNEXPLAINED = 8
 
@@ -104,7 +105,9 @@ class Limits:
         state = {"running": running, "waiting": waiting}
         state |= {} if queue.kv_usage is None else {"kv_usage": usage}
         own = _State(running, is_full, is_preempting, 2 * step_tokens >= budget)
-        for key, requests in ((own, waiting - queue.deferred), (_DEFERRED, queue.deferred)):
+        # With a KV connector, requests that lack room are deferred too.
+        deferred = 0 if is_full else queue.deferred
+        for key, requests in ((own, waiting - deferred), (_DEFERRED, deferred)):
             if requests > 0:
                 waited = self._waited[key]
                 waited.cost.add(1e6 * seconds * requests, **state)
@@ -146,7 +149,9 @@ class Limits:
         at_most = sum(
             readings
             for state, readings in open_.items()
-            if state.running >= max(1, seqs - max(1, seqs // 50)) and not state.is_full_of_prompts
+            if state.running >= max(1, seqs - max(1, seqs // 25))
+            # Long prompts alone keep a small batch level too.
+            and (not state.is_full_of_prompts or (seqs >= _LARGE_BATCH and _is_round(seqs)))
         )
         is_level = 2 * at_most > sum(open_.values()) and (at_most >= 3 or _is_round(seqs))
         # A log that lists the flags, and not this one, has the default.

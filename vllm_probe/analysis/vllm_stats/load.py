@@ -31,6 +31,10 @@ class Reading:
     # A log's rate of prefix hits, which is over the latest 1,000 requests.
     hit_share: float | None = None
 
+    @property
+    def has_no_tokens(self) -> bool:
+        return "output_tokens" in self.counts and not any(self.counts.values())
+
 
 @dataclass
 class Slice:
@@ -80,16 +84,18 @@ class Load:
         self.slices: list[Slice] = []
         self.most = Counter[str]()
         self.first_s: float | None = None
+        self.last_s: float | None = None
         self.last: Reading = Reading()
-        # For how long, up to the last reading, requests ran and nothing changed.
+        # For how long, up to the last reading, it had requests and nothing changed.
         self.still_s = 0.0
         self._in_a_slice = 1
         self._prompts = self._outputs = 0.0
 
     def add(self, reading: Reading) -> None:
         sums = dict(reading.counts, seconds=reading.seconds)
-        if self.first_s is None and reading.time_s is not None:
-            self.first_s = reading.time_s - reading.seconds
+        if time_s := reading.time_s:
+            self.first_s = min(self.first_s or time_s, time_s - reading.seconds)
+            self.last_s = max(self.last_s or time_s, time_s)
         if queue := reading.queue:
             weight_s = reading.seconds or _MOMENT_S
             sums["weight_s"] = weight_s
@@ -97,8 +103,9 @@ class Load:
             for name in ("running", "waiting", "kv_usage"):
                 if (value := getattr(queue, name)) is not None:
                     sums[name], self.most[name] = weight_s * value, max(self.most[name], value)
-            is_still = queue == self.last.queue and not any(reading.counts.values())
-            self.still_s = self.still_s + reading.seconds if is_still and queue.running else 0
+            is_still = queue == self.last.queue and reading.has_no_tokens
+            has_work = queue.running or queue.waiting > queue.deferred
+            self.still_s = self.still_s + reading.seconds if is_still and has_work else 0
             step_tokens = self._step_tokens(reading, queue)
             is_preempting = reading.counts.get("preemptions", 0) > 0
             self.limits.add(queue, weight_s, reading.time_s, step_tokens, is_preempting, is_still)
@@ -120,10 +127,8 @@ class Load:
 
     @property
     def seconds(self) -> float:
-        """The period's length. An idle server logs nothing, so that can exceed its readings'."""
-        if self.first_s is None or self.last.time_s is None:
-            return self.sums.get("seconds", 0)
-        return self.last.time_s - self.first_s
+        """The time that its readings cover. An idle server logs nothing."""
+        return self.sums.get("seconds", 0)
 
     def _step_tokens(self, reading: Reading, queue: Queue) -> float:
         """About how many tokens a step holds: each running request gives one output token in it."""

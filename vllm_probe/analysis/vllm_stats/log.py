@@ -19,10 +19,14 @@ from vllm_probe.analysis.vllm_stats.load import Load, Reading, Sums
 from vllm_probe.analysis.vllm_stats.log_start import PLATFORM, LogStart
 
 _FIELD = re.compile(r"(?:^|[,:] )([A-Za-z][A-Za-z -]{0,40}): (\d{1,12}(?:\.\d+)?)")
-_STATISTICS = re.compile(r"(?:Engine (\d+): |(\d+) Engines Aggregated: )?Avg prompt throughput: ")
+# People cut the throughputs off when they share a log.
+_STATISTICS = re.compile(
+    r"(?:Engine (\d+): |(\d+) Engines Aggregated: )?(?:Avg prompt throughput: |Running: \d+ reqs)"
+)
 _POSITIONS = re.compile(r"Per-position acceptance rate: ((?:\d\.\d+(?:, )?)+)")
 _OLD_HITS = re.compile(r"Prefix cache hit rate: GPU: (\d+(?:\.\d+)?)%")
 _OLD_PREEMPTIONS = re.compile(r"Sequence group .* total_num_cumulative_preemption=(\d{1,12})")
+_RATES = {"Avg prompt throughput": "prompt_tokens", "Avg generation throughput": "output_tokens"}
 _USUAL_INTERVAL_S = 10
 # A start's first line comes no longer than this before its version and flags.
 _IMPORTS_S = 300
@@ -34,7 +38,7 @@ _TAIL_LINES = 20_000
 _WHOLE_BLOCKS = 8
 _STARTS = (b"non-default args: ", b"API server version ")
 _WANTED = (
-    *(b"Avg generation throughput: ", b"SpecDecoding metrics: ", b"compilation during inference"),
+    *(b", Running: ", b"SpecDecoding metrics: ", b"compilation during inference"),
     *(b"total_num_cumulative_preemption", b"Prefix cache hit rate: GPU"),
 )
 # After so many readings, only a few of each block's are parsed, and stand for the rest.
@@ -143,7 +147,8 @@ class PlainLog:
                 is_its_own = start.facts.is_ready and _is_recent(start.platform_s, time_s)
                 starts.append(start := Start(LogStart(start.platform_s if is_its_own else time_s)))
             was_ready = start.facts.is_ready
-            start.facts.began_s = start.facts.began_s or time_s
+            if time_s and not was_ready:
+                start.facts.began_s = min(start.facts.began_s or time_s, time_s)
             start.facts.feed(text, time_s)
             # Its own workers detect the platform too.
             if start.facts.is_ready and not was_ready:
@@ -173,10 +178,7 @@ class PlainLog:
         gap_s = gap_s if gap_s > 0 else engine.gap_s
         seconds = min(gap_s, engine.gap_s + 1) * self._stands_for
         engine.last_s, engine.gap_s, engine.last_text = time_s, gap_s, text
-        counts = {
-            "prompt_tokens": seconds * figures.get("Avg prompt throughput", 0),
-            "output_tokens": seconds * figures.get("Avg generation throughput", 0),
-        }
+        counts = {own: seconds * figures[name] for name, own in _RATES.items() if name in figures}
         counts |= {"preemptions": figures["Preemptions"]} if "Preemptions" in figures else {}
         each, swapped = max(1, int(match[2] or 1)), figures.get("Swapped", 0)
         queue = Queue(

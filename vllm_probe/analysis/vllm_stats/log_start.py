@@ -50,7 +50,8 @@ class _SlowPath(NamedTuple):
 
 _SLOW_PATHS = (
     _SlowPath(
-        r"Enforce eager set|Cudagraph is disabled under eager|enforce_eager['\"]?(?:: |=)True",
+        r"Enforce eager set|Cudagraph is disabled under eager"
+        r"|'enforce_eager': True|, enforce_eager=True",
         "It runs in eager mode, with no CUDA graphs, which makes small batches slower.",
         "Leave out --enforce-eager. The price: a longer start, and memory for the graphs.",
     ),

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from vllm_probe.analysis.vllm_stats.hits import count_fall
 from vllm_probe.analysis.vllm_stats.limits import Waited
-from vllm_probe.analysis.vllm_stats.load import Load, Sums
+from vllm_probe.analysis.vllm_stats.load import Load, Sums, ratio
 from vllm_probe.formats.totals import FREEZE_US, Totals
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.evidence import ACCEPTED
 
 # Below these means, a request only waited for a step to end, or for its own HTTP.
 _LEAST_QUEUE_S, _LEAST_OUTSIDE_S = 0.05, 0.25
+_FEW_PROMPT_TOKENS, _LEAST_CRAWL_S = 50, 30
 
 
 class LoadReader:
@@ -46,7 +47,8 @@ class LoadReader:
 
     def _add_counted_queue(self, sums: Sums, seen: dict[str, Waited]) -> None:
         """Readings miss the waits between them, and vLLM's histogram of the queue does not."""
-        totals, queue_s, requests = self.totals, sums.get("queue_s", 0), sums.get("requests", 0)
+        totals, queue_s = self.totals, sums.get("queue_s", 0)
+        requests = max(1, sums.get("requests") or sums.get("first_tokens", 0))
         if queue_s < _LEAST_QUEUE_S * requests or queue_s <= totals.request_us / 1e6:
             return
         limit = max(seen, key=lambda name: seen[name].cost.us, default="unseen")
@@ -68,6 +70,11 @@ def _add_unexplained(totals: Totals, sums: Sums) -> None:
         for (low_s, below), (_, up_to) in pairwise(edges):
             if 1e6 * low_s >= FREEZE_US and up_to > below:
                 totals[parts.LONG_GAPS].add(1e6 * low_s * (up_to - below))
+    # A log has only the mean. Long prompts would explain that.
+    each_s, prompts = (ratio(sums, name, "output_tokens") for name in ("running", "prompt_tokens"))
+    is_plain = "inter_tokens" not in sums and (prompts or 0) < _FEW_PROMPT_TOKENS
+    if is_plain and sums.get("seconds", 0) >= _LEAST_CRAWL_S and 1e6 * (each_s or 0) >= FREEZE_US:
+        totals[parts.LONG_GAPS].add(1e6 * sums["running"] * (1 - 1 / (each_s or 1)))
 
 
 def buckets(sums: Sums, histogram: str) -> list[tuple[float, float]]:

@@ -122,7 +122,9 @@ def _watch_s(first: Page, last: Page) -> float:
     if first.engines != last.engines:
         return WATCH_S
     # Requests that end within one step never show as running, so even an idle server is watched.
-    is_busy = any(each.queue and any(each.queue[:2]) for each in first.engines.values())
+    is_busy = any(
+        each.queue and (each.queue.running or each.queue.waiting) for each in first.engines.values()
+    )
     return STUCK_S + 2 * EVERY_S if is_busy else _IDLE_S
 
 
@@ -163,7 +165,7 @@ def _add_probe_findings(replicas: list[Replica], first: bytes, last: bytes) -> N
             replica.probe_findings = own
 
 
-def read_saved(paths: Sequence[Path]) -> Source:
+def read_saved(paths: Sequence[Path], names: dict[Path, str]) -> Source:
     """Scrapes have no time, so those of one start of a server go in the order of their counters."""
     damage, total = Damage(), 0
     starts: defaultdict[str | None, list[tuple[Path, Page]]] = defaultdict(list)
@@ -174,7 +176,7 @@ def read_saved(paths: Sequence[Path]) -> Source:
                     f"That is over {_MAX_SCRAPES:,} scrapes. Give fewer, or a Prometheus server."
                 )
             starts[page.born].append((path, page))
-    replicas = [replica for own in starts.values() for replica in _saved_replicas(own)]
+    replicas = [replica for own in starts.values() for replica in _saved_replicas(own, names)]
     if not replicas:
         raise InputError(
             f"{paths[0]} has none of the metrics of vLLM's that say how it serves, such as "
@@ -183,9 +185,9 @@ def read_saved(paths: Sequence[Path]) -> Source:
     return Source("scrapes", replicas, counted(total, "saved scrape"), damage.notes())
 
 
-def _saved_replicas(saved: list[tuple[Path, Page]]) -> Iterator[Replica]:
+def _saved_replicas(saved: list[tuple[Path, Page]], names: dict[Path, str]) -> Iterator[Replica]:
     keys = list({key: None for _, page in saved for key in page.engines})
-    for key, name in zip(keys, series.name_engines(keys, str(saved[-1][0])), strict=True):
+    for key, name in zip(keys, series.name_engines(keys, names[saved[-1][0]]), strict=True):
         own = [page for _, page in saved if key in page.engines]
         if len({path for path, _ in saved}) == len(saved):
             own.sort(key=lambda page: sum(page.engines[key].counters.values()))

@@ -1,11 +1,13 @@
 """Tells a URL, a scrape or a plain log from the probe's own files, and reads it."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_probe.analysis.explain.log import judge_log
+from vllm_probe.analysis.read.archive_names import ARCHIVES
 from vllm_probe.analysis.read.blocks import counting, first_bytes
 from vllm_probe.analysis.read.endpoint import Endpoint, ScrapeError, is_url
 from vllm_probe.analysis.read.errors import STDIN, InputError
@@ -127,10 +129,12 @@ def _read_files(
         raise InputError(f"A saved scrape has no time to select by. {_NO_HISTORY}")
     if saved:
         groups = [[path] for path in saved] if apart else [saved]
-        return _together([scrapes.read_saved(group) for group in groups])
-    advance = counting(inputs.files, progress)
+        return _together([scrapes.read_saved(group, _short_names(saved)) for group in groups])
+    advance, names = counting(inputs.files, progress), _short_names(inputs.files)
     try:
-        found = [source for p in inputs.files if (source := read_log(p, selection, advance))]
+        found = [
+            source for p in inputs.files if (source := _read_log(p, names[p], selection, advance))
+        ]
     except HasRecordsError:
         return None
     if found and len(found) < len(inputs.files):
@@ -138,14 +142,20 @@ def _read_files(
     return _together(found) if found else None
 
 
-def read_log(
-    path: Path, selection: Selection, advance: Callable[[int], None] = lambda _: None
+def _short_names(paths: list[Path]) -> dict[Path, str]:
+    """Without the directories that all share, since a page goes to other people."""
+    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    return {path: ARCHIVES.get(str(path)) or os.path.relpath(path, shared) for path in paths}
+
+
+def _read_log(
+    path: Path, log_name: str, selection: Selection, advance: Callable[[int], None]
 ) -> Source | None:
     """Each pod's newest start that served, or with times every start. None if none became ready."""
     log = whole = PlainLog(path, ALL_TIME, advance)
     if not any(s.engines or s.facts.startup for own in log.starts.values() for s in own):
         return None
-    source = Source("log", [], f"the log {path}", log.damage.notes(), _on_its_clock, 120)
+    source = Source("log", [], f"the log {log_name}", log.damage.notes(), _on_its_clock, 120)
     if selection.has_times:
         if not log.held:
             raise InputError(
@@ -153,7 +163,7 @@ def read_log(
             )
         log = PlainLog(path, selection.window(log.held, log.held.last_us, source.notes).period)
     for pod, starts in log.starts.items():
-        name = str(path) if pod is None or len(log.starts) == 1 else pod
+        name = log_name if pod is None or len(log.starts) == 1 else pod
         served = [_replicas(start, name) for start in starts if start.engines]
         if not served and not selection.has_times:
             served = [_replicas(start, name) for start in starts if start.facts.startup]
@@ -217,8 +227,9 @@ def _earlier_starts(served: list[list[Replica]], source: Source) -> list[Finding
 def _failures(log: PlainLog, path: Path) -> list[Finding]:
     """Of the starts at the log's end. One that a later start has put right is not a problem."""
     verdicts = [outcome.verdict for outcome in judge_log(log.tail, str(path))]
-    failed = [v for v in verdicts if v.status == "failed" and (v is verdicts[-1] or v.ready)]
-    return [
-        failure_finding(replace(describe_failure(each), restarted=each is not verdicts[-1]))
-        for each in failed[-1:]
-    ]
+    for verdict in [each for each in verdicts if each.status == "failed"][-1:]:
+        is_earlier = verdict is not verdicts[-1]
+        found = failure_finding(replace(describe_failure(verdict), restarted=is_earlier))
+        text = f"In an earlier start: {found.text}" if is_earlier else found.text
+        return [replace(found, text=text, problem=not is_earlier or bool(verdict.ready))]
+    return []

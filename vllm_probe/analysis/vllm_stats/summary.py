@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median_low
 from typing import Any
 
 from msgspec import Struct, to_builtins
@@ -19,6 +20,8 @@ from vllm_probe.wording import LATENCY_NAMES, QUEUE_LIMITS, counted, duration, l
 # With fewer first tokens than this while it was watched, the figures are since its start.
 _LEAST_FIRST_TOKENS = 10
 _PROBE_WOULD = "The probe (BI100_PROFILE=1) shows that, and tests its advice."
+_LIMITS = QUEUE_LIMITS | {"other": "a limit that these statistics do not name"}
+_BUSIER_TIMES, _LEAST_REQUESTS = 2, 5
 _CANNOT_SHOW = {
     "log": "A log cannot show latency, or what makes a step slow.",
     "metrics": "vLLM's metrics cannot show what makes a step or one request slow.",
@@ -26,7 +29,7 @@ _CANNOT_SHOW = {
 
 
 class Estimate(Struct):
-    """The quantiles are interpolated in vLLM's buckets, and are None past the last of those."""
+    """The quantiles are interpolated in vLLM's buckets, and are None where those do not reach."""
 
     p50_ms: float | None
     p99_ms: float | None
@@ -90,7 +93,8 @@ class StatsSummary:
             return headline(self.problems[0])
         sums = self.sums(counted_too=True)
         if not any(
-            sums.get(name) for name in ("running", "prompt_tokens", "output_tokens", "drafts")
+            sums.get(name)
+            for name in ("running", "prompt_tokens", "output_tokens", "drafts", "first_tokens")
         ):
             return "This input shows no request being served, so there is nothing to judge."
         if self.scheduler.mean_running is None:
@@ -112,7 +116,7 @@ class StatsSummary:
     def period(self) -> dict[str, object] | None:
         loads = [each.load for each in self.source.replicas]
         firsts = [load.first_s for load in loads if load.first_s]
-        lasts = [load.last.time_s for load in loads if load.last.time_s]
+        lasts = [load.last_s for load in loads if load.last_s]
         if not (firsts and lasts):
             return None
         start, end = (self.source.write_time(round(1e6 * s)) for s in (min(firsts), max(lasts)))
@@ -133,29 +137,33 @@ class StatsSummary:
         when = f", {self.counted_when}" * bool(self.counted_when)
         for key in ("inter_token", "first_token"):
             if waits := getattr(figures, key):
-                quantiles = (_about(name, getattr(waits, f"{name}_ms")) for name in ("p50", "p99"))
-                lines.append(
-                    f"{LATENCY_NAMES[key].capitalize()}{when}: mean {duration(waits.mean_ms)}, "
-                    f"{', '.join(quantiles)}."
-                )
-        if state.limit and state.limit_share:
-            lines.append(
-                f"For {state.limit_share:.0%} of the time, requests waited for "
-                f"{QUEUE_LIMITS[state.limit]}."
-            )
+                known = {
+                    "mean": waits.mean_ms,
+                    "p50 about": waits.p50_ms,
+                    "p99 about": waits.p99_ms,
+                }
+                texts = (f"{name} {duration(ms)}" for name, ms in known.items() if ms is not None)
+                lines.append(f"{LATENCY_NAMES[key].capitalize()}{when}: {', '.join(texts)}.")
+        if state.limit:
+            some = f"For {state.limit_share:.0%} of the time, r" if state.limit_share else "R"
+            lines.append(f"{some}equests waited for {_LIMITS[state.limit]}.")
         return [*lines, *filter(None, [" ".join(self._state())])]
 
     def _state(self) -> list[str]:
         figures, state, texts = self.figures, self.scheduler, []
         if state.mean_running is not None:
             is_one = sum(s.readings for r in self.source.replicas for s in r.load.slices) == 1
+            when = "At that moment" if is_one else "At most" + " in an engine" * (state.engines > 1)
             usage = (
                 "" if state.max_kv_usage is None else f", KV cache {state.max_kv_usage:.0%} full"
             )
             texts.append(
-                f"{'At that moment' if is_one else 'At most'}: {state.max_running:,.0f} running, "
+                f"{when}: "
+                f" {state.max_running:,.0f} running, "
                 f"{state.max_waiting:,.0f} waiting{usage}."
             )
+        if state.preemptions:
+            texts.append(f"{counted(state.preemptions, 'preemption')}.")
         if figures.output_tokens_per_second:
             texts.append(f"{figures.output_tokens_per_second:,.1f} output tokens/s.")
         if all(each.load.flags.enable_prefix_caching is False for each in self.source.replicas):
@@ -193,10 +201,6 @@ class StatsSummary:
         }
 
 
-def _about(name: str, ms: float | None) -> str:
-    return f"{name} past vLLM's last bucket" if ms is None else f"{name} about {duration(ms)}"
-
-
 def summarize(source: Source) -> StatsSummary:
     judged = [judge(replica, source) for replica in source.replicas]
     started = startup.describe(next((r.startup for r in source.replicas[::-1] if r.startup), None))
@@ -207,6 +211,7 @@ def summarize(source: Source) -> StatsSummary:
         [
             *source.failures,
             *merged(judged),
+            *(replace(each, problem=False) for each in list(busier(judged).values())[:3]),
             *(
                 replace(each, text=f"From its first log line: {each.text}")
                 for each in started.findings
@@ -241,6 +246,26 @@ def merged(judged: Sequence[Judged]) -> list[Finding]:
     return sorted(findings, key=urgency)
 
 
+def busier(judged: Sequence[Judged]) -> dict[str, Finding]:
+    """By name, the replicas that hold far more requests than their peers."""
+    held: dict[str | None, dict[str, float]] = {}
+    for replica in (each.replica for each in judged):
+        means = (ratio(replica.load.sums, name, "weight_s") or 0 for name in ("running", "waiting"))
+        held.setdefault(replica.model, {})[replica.name] = sum(means)
+    found = {}
+    for group in held.values():
+        usual = median_low(group.values())
+        for name, requests in group.items():
+            if requests >= max(_LEAST_REQUESTS, _BUSIER_TIMES * usual):
+                found[name] = Finding(
+                    "imbalance",
+                    f"{name} holds {requests:,.1f} requests, and its peers {usual:,.1f}.",
+                    advice="Look at the load balancer.",
+                    headline=f"{name} holds far more requests than its peers.",
+                )
+    return found
+
+
 def main_sums(replica: Replica) -> Sums:
     """The counts that latency and hits are taken from."""
     sums = replica.load.sums
@@ -255,8 +280,10 @@ def measure(replicas: Sequence[Replica]) -> Figures:
     timed = [r.load for r in replicas if r.load.seconds and "output_tokens" in r.load.sums]
     per_s = None
     if timed:
-        firsts, lasts = [load.first_s or 0 for load in timed], [load.seconds for load in timed]
-        seconds = max(a + b for a, b in zip(firsts, lasts, strict=True)) - min(firsts)
+        # Engines serve side by side, and a log's starts one after another.
+        span_s = max(e.last_s or e.seconds for e in timed) - min(e.first_s or 0 for e in timed)
+        seconds = min(span_s, sum(load.seconds for load in timed))
+        seconds = max(seconds, *(load.seconds for load in timed))
         per_s = round(sum(load.sums["output_tokens"] for load in timed) / seconds, 3)
     between, first = estimate(sums, "inter_token"), estimate(sums, "first_token")
     return Figures(between, first, per_s, hits and round(hits, 6))
