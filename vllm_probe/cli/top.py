@@ -78,7 +78,7 @@ def read_file(path: str) -> "Source":
     from vllm_probe.analysis.vllm_stats.sources import read_source
 
     with suppress(InputError):
-        if source := read_source([path], LATELY):
+        if source := read_source([path], LATELY, every_start=False):
             return source
     if source := read_source([path], Selection()):
         return source

@@ -10,10 +10,12 @@ import pytest
 from tests.serving.server import free_port, until
 from tests.unit.analysis.workload import command
 from tests.unit.vllm_stats.made_up import CASES, READY_S, Moment, answer, first_problem, samples
+from vllm_probe.analysis.read.selection import Period
+from vllm_probe.analysis.vllm_stats.prometheus import Prometheus
 
 TOKEN = "planted-token-5e2a"
 PERIOD = ("--since", f"{READY_S + 10:.0f}", "--until", f"{READY_S + 120:.0f}")
-HEALTHY, FULL = CASES["healthy"][0], CASES["full cache"][0]
+HEALTHY, FULL, FEW = (CASES[name][0] for name in ("healthy", "full cache", "few sequences"))
 
 
 def fleet_of(count):
@@ -30,6 +32,7 @@ def stored():
         for number, moments in enumerate(fleet_of(count)):
             yield f'case="fleet of {count}",pod="pod-{number}"', list(samples(moments))
     yield 'case="restart",pod="only"', [*samples(HEALTHY[:6]), *samples(HEALTHY[6:])]
+    yield 'case="cured",pod="only"', [*samples(FEW[:6]), *samples([Moment(36)] * 6)]
     yield 'case="worse",pod="only"', list(samples(HEALTHY[:6] + FULL[6:]))
 
 
@@ -91,6 +94,17 @@ def test_counters_that_begin_again(prometheus):
     assert whole["inter_token"]["count"] == restarted["inter_token"]["count"] == tokens
     assert 10 < restarted["inter_token"]["p50_ms"] <= 25
     assert [each["kind"] for each in restarted["findings"]] == ["restarts"]
+
+
+def test_a_start_that_cured_a_problem_is_judged_by_itself(prometheus, monkeypatch):
+    both = answer("summary", prometheus, *of("cured"), *PERIOD)
+    assert [c["now"] for f in both["findings"] for c in f["changes"]] == [16], both
+    monkeypatch.setattr(
+        Prometheus, "period", lambda *_: Period(*(10**6 * int(s) for s in PERIOD[1::2]))
+    )
+    newest = answer("summary", prometheus, *of("cured"))
+    assert first_problem(newest) is None
+    assert "Then: Requests wait in the queue" in newest["findings"][0]["text"]
 
 
 def test_a_year_is_within_the_limit_on_points(prometheus):

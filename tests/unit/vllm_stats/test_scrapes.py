@@ -79,7 +79,7 @@ def test_one_moment_has_a_limit_and_no_cost(now, limit, saved):
 @pytest.mark.parametrize(("moments", "kind"), [(FULL, "preemption"), (FEW, "queueing")])
 def test_a_problem_that_has_passed_is_said_to_be_earlier(moments, kind, live):
     result = answer("summary", live(scrapes([*moments, Moment(0, requests=0)])[-1:]))
-    assert (first_problem(result), result["verdict"][:20]) == (kind, "Not now, but earlier")
+    assert (first_problem(result), result["verdict"][:8]) == (kind, "Earlier,")
     # No flag is advised for a limit that was not seen.
     assert bool(result["findings"][0]["changes"]) == (kind == "preemption")
 
@@ -88,6 +88,7 @@ def test_latency_is_of_the_time_between_scrapes(saved):
     pages = scrapes([Moment(between_s=0.2)] * 5 + [Moment(between_s=0.03)] * 2)
     waits = answer("summary", *saved(pages[4], pages[6]))["inter_token"]
     assert (waits["mean_ms"], waits["estimated"]) == (30, True)
+    assert waits["buckets_ms"] == {"p50": [25, 50], "p99": [25, 50]}
     assert 25 < waits["p50_ms"] < waits["p99_ms"] <= 50
 
 

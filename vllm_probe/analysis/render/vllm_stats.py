@@ -5,8 +5,9 @@ from vllm_probe.analysis.render.compare import show_startups
 from vllm_probe.analysis.render.summary import show_causes, show_section
 from vllm_probe.analysis.summary.section import Section
 from vllm_probe.analysis.vllm_stats.compare import StatsComparison
+from vllm_probe.analysis.vllm_stats.figures import engines_table
 from vllm_probe.analysis.vllm_stats.fleet import StatsFleet
-from vllm_probe.analysis.vllm_stats.summary import StatsSummary, engines_table
+from vllm_probe.analysis.vllm_stats.summary import StatsSummary
 from vllm_probe.wording import setting_value
 
 _MAX_ROWS = 20

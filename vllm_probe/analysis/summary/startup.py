@@ -21,7 +21,7 @@ NAMES = {
     "graphs": "capturing CUDA graphs",
     "warm_up": "warming up",
     "api_server": "setting up the API server",
-    "other": "the rest",
+    "other": "other work",
 }
 _KEEP = "on a volume that outlives the server"
 _CURES = {

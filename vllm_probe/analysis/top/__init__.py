@@ -170,7 +170,7 @@ class Server:
 
 
 def _engines_of(source: Source) -> list[Engine]:
-    engines, failures = [], source.failures
+    engines, failures = [], [each for each in source.remarks if each.problem]
     for replica in source.replicas:
         found = [*failures, *(each for each in judge(replica, source).findings if each.problem)]
         engines.append(Engine(replica.name, Row.of_vllm(replica), found, has_probe=False))

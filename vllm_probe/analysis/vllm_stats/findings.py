@@ -93,7 +93,7 @@ def _beside(present: list[Finding], counted_: list[Finding], replica: Replica) -
             continue
         headline = each.headline
         if each.kind in SCHEDULING and when == SINCE_START:
-            headline = f"Not now, but earlier {when}: {headline}"
+            headline = f"Earlier, though not now: {headline}"
         text = f"{when.capitalize()}: {each.text}"
         added.append(replace(each, text=text, headline=headline))
     return added

@@ -8,9 +8,11 @@ from typing import Any
 from msgspec import to_builtins
 
 from vllm_probe.analysis.summary import headline
+from vllm_probe.analysis.vllm_stats.figures import main_sums, measure
 from vllm_probe.analysis.vllm_stats.findings import Judged
 from vllm_probe.analysis.vllm_stats.load import computed_tokens, ratio
-from vllm_probe.analysis.vllm_stats.summary import StatsSummary, busier, main_sums, measure
+from vllm_probe.analysis.vllm_stats.summary import StatsSummary
+from vllm_probe.analysis.vllm_stats.together import busier
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import counted, duration
 

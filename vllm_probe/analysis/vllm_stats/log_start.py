@@ -160,7 +160,8 @@ class LogStart:
         total_s, seconds = self._ready_s - self.began_s, self._seconds.get
         download_s = seconds("download", 0)
         loading_s = seconds("model", download_s + seconds("read", 0))
-        loaded_s = self._ended_s.get("model") or self._ended_s.get("read") or self.began_s
+        initialising_s = self._ended_s.get("engine", self.began_s) - seconds("engine", 0)
+        loaded_s = self._ended_s.get("model") or self._ended_s.get("read") or initialising_s
         phases_s = {
             "set_up": loaded_s - loading_s - self.began_s,
             "download": download_s,

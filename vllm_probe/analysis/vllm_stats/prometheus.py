@@ -22,7 +22,7 @@ from vllm_probe.analysis.vllm_stats.replica import Replica, Source
 from vllm_probe.analysis.vllm_stats.series import EngineKey, Scrape
 from vllm_probe.causes.finding import Finding
 from vllm_probe.redact.redactor import redact_secrets
-from vllm_probe.wording import counted, date_and_time
+from vllm_probe.wording import date_and_time
 
 TOKEN_VARIABLE = "PROMETHEUS_TOKEN"
 _DEFAULT_US = 3600 * 10**6
@@ -139,13 +139,13 @@ class Prometheus:
             step=step_s,
         )
         settings = [each.metric for each in latest(series.SETTINGS)]
-        replicas = _replicas(found, settings, self.endpoint.name, last_s, step_s)
-        if engines and not replicas:
+        starts = _starts(found, settings, self.endpoint.name, step_s)
+        if engines and not starts:
             raise InputError(
                 f"Its metrics span under two of this period's steps, of {step_s:,} s each. Give a "
                 "shorter period around them."
             )
-        if not replicas:
+        if not starts:
             raise InputError(
                 f"{self.endpoint.name} has no metrics of vLLM {period.describe()}"
                 + f" with {', '.join(labels)}" * bool(labels)
@@ -158,10 +158,20 @@ class Prometheus:
                     series.put(
                         buckets[series.engine_key(each.metric)], figure, float(each.value[1])
                     )
-        for key, replica in replicas.items():
-            replica.load.count(buckets[key].counters)
+        for key, own in starts.items():
+            own[-1].load.count(buckets[key].counters)
         what = f"Prometheus at {self.endpoint.name}, every {step_s:,} s"
-        return Source("prometheus", [*replicas.values()], what, [*dict.fromkeys(self.warnings)])
+        source = Source("prometheus", [], what, [*dict.fromkeys(self.warnings)])
+        newest_s = max(own[-1].load.last_s or 0 for own in starts.values())
+        for replica in (replica for own in starts.values() for replica in own):
+            is_newest = replica.load.last_s == newest_s
+            (source.replicas if is_newest else source.earlier).append(replica)
+        if newest_s < last_s - step_s / 2:
+            ended = date_and_time(round(1e6 * newest_s), seconds=True)
+            text = f"No server has been scraped since {ended}."
+            advice = "If it should be up, run `vllm-probe explain` on its log."
+            source.remarks.append(Finding("unread", text, problem=False, advice=advice))
+        return source
 
 
 def _matcher(label: str) -> str:
@@ -174,9 +184,10 @@ def _matcher(label: str) -> str:
     return f",{match[1]}{match[2]}{json.dumps(value, ensure_ascii=False)}"
 
 
-def _replicas(
-    found: list[_Series], settings: list[dict[str, str]], name: str, last_s: float, step_s: int
-) -> dict[EngineKey, Replica]:
+def _starts(
+    found: list[_Series], settings: list[dict[str, str]], name: str, step_s: int
+) -> dict[EngineKey, list[Replica]]:
+    """Each engine's starts, oldest first. A new one shows by its counters' falling back."""
     engines: defaultdict[EngineKey, defaultdict[float, Scrape]]
     engines = defaultdict(lambda: defaultdict(Scrape))
     for each in found:
@@ -184,28 +195,15 @@ def _replicas(
             scrapes = engines[series.engine_key(each.metric)]
             for time_s, value in each.values:
                 series.put(scrapes[time_s], figure, float(value))
-    replicas = {}
+    starts: dict[EngineKey, list[Replica]] = {}
     for key, own_name in zip(engines, series.name_engines(list(engines), name), strict=True):
-        own = sorted(engines[key].items())
-        if len(own) < 2:
-            continue
-        load, restarts_s = Load(series.flags_for(key, [*settings], own[-1][1])), []
-        for (earlier_s, earlier), (time_s, scrape) in pairwise(own):
+        for (earlier_s, earlier), (time_s, scrape) in pairwise(sorted(engines[key].items())):
+            if key not in starts or scrape.was_reset_since(earlier):
+                load = Load(series.flags_for(key, [*settings], scrape))
+                starts.setdefault(key, []).append(
+                    Replica(own_name, load, dict(key).get("model_name"))
+                )
             # While it was not scraped, its state is not known.
-            load.add(scrape.reading(earlier, time_s, min(time_s - earlier_s, step_s)))
-            restarts_s += [time_s] * scrape.was_reset_since(earlier)
-        remarks = _remarks(restarts_s, own[-1][0] if own[-1][0] < last_s - step_s / 2 else None)
-        replicas[key] = Replica(own_name, load, dict(key).get("model_name"), remarks=remarks)
-    return replicas
-
-
-def _remarks(restarts_s: list[float], gone_s: float | None) -> list[Finding]:
-    """A rollout looks the same as a crash, so neither is called a failure."""
-    texts = []
-    if restarts_s:
-        last = date_and_time(round(1e6 * restarts_s[-1]), seconds=True)
-        texts.append(f"It started again {counted(len(restarts_s), 'time')}, last by {last}.")
-    if gone_s:
-        texts.append(f"Its metrics end at {date_and_time(round(1e6 * gone_s), seconds=True)}.")
-    advice = "If that was not planned, run `vllm-probe explain` on its log."
-    return [Finding("restarts", " ".join(texts), False, advice=advice)] if texts else []
+            seconds = min(time_s - earlier_s, step_s)
+            starts[key][-1].load.add(scrape.reading(earlier, time_s, seconds))
+    return starts

@@ -25,7 +25,7 @@ class Replica:
     counted: Load | None = None
     counted_when: str = ""
     startup: Startup | None = None
-    # What the source says outright: a restart, or vLLM's warning of a slow path.
+    # vLLM's own warnings of slow paths.
     remarks: list[Finding] = field(default_factory=list)
     # For a server whose scrape has the probe's metrics. These replace what the load would give.
     probe_findings: list[Finding] | None = None
@@ -41,5 +41,7 @@ class Source:
     write_time: Callable[[int], str] = field(default_factory=lambda: _IN_UTC)
     # Nothing changes between two scrapes, so only a longer standstill than this is the engine's.
     stuck_after_s: float = 130
-    # Failures that are no one replica's: a log's, or a URL that cannot be read.
-    failures: list[Finding] = field(default_factory=list)
+    # What concerns no one replica, such as a log's failure or a URL that cannot be read.
+    remarks: list[Finding] = field(default_factory=list)
+    # Starts that have ended, where a later one serves.
+    earlier: list[Replica] = field(default_factory=list)

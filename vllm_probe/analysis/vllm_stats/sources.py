@@ -15,14 +15,13 @@ from vllm_probe.analysis.read.failures import describe_failure
 from vllm_probe.analysis.read.paths import resolve
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.selection import ALL_TIME, Selection
-from vllm_probe.analysis.summary import headline
 from vllm_probe.analysis.summary.incidents import failure_finding
 from vllm_probe.analysis.vllm_stats import scrapes
-from vllm_probe.analysis.vllm_stats.findings import judge
 from vllm_probe.analysis.vllm_stats.load import Load
 from vllm_probe.analysis.vllm_stats.log import HasRecordsError, PlainLog, Start
 from vllm_probe.analysis.vllm_stats.prometheus import NotPrometheusError, Prometheus
 from vllm_probe.analysis.vllm_stats.replica import Replica, Source
+from vllm_probe.analysis.vllm_stats.starts import with_starts
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import date_and_time, listed
 
@@ -36,8 +35,13 @@ def read_source(
     progress: Progress | None = None,
     *,
     apart: bool = False,
+    every_start: bool = True,
 ) -> Source | None:
-    """None for what the probe wrote. With `apart`, no two files are taken for one server's."""
+    """None for what the probe wrote.
+
+    With `apart`, no two files are taken for one server's. Without `every_start`, a period has only
+    each server's newest start.
+    """
     urls = [path for path in paths if is_url(path) and not Path(path).exists()]
     if urls and len(urls) < len(paths):
         raise InputError("Give either URLs or files and folders, and not both.")
@@ -50,6 +54,7 @@ def read_source(
         return None
     else:
         source = found
+    source = with_starts(source, every=selection.has_times and every_start)
     if selection.phase is not None or selection.rank is not None:
         raise InputError("vLLM's own statistics have no phases or ranks. Those need the probe.")
     return source
@@ -72,7 +77,7 @@ def _read_urls(urls: Sequence[str], selection: Selection, labels: Sequence[str])
         raise InputError(" ".join(faults[:3]))
     for text in faults:
         verdict = f"{len(faults)} of {len(read_)} servers cannot be read."
-        sources[0].failures.append(Finding("unread", text, headline=verdict))
+        sources[0].remarks.append(Finding("unread", text, headline=verdict))
     return sources
 
 
@@ -112,7 +117,8 @@ def _together(sources: list[Source]) -> Source:
         replicas=[replica for each in sources for replica in each.replicas],
         what=what or f"{first.what}, and {len(sources) - 1} more",
         notes=list(dict.fromkeys(note for each in sources for note in each.notes)),
-        failures=[failure for each in sources for failure in each.failures],
+        earlier=[replica for each in sources for replica in each.earlier],
+        remarks=[remark for each in sources for remark in each.remarks],
     )
 
 
@@ -151,7 +157,7 @@ def _short_names(paths: list[Path]) -> dict[Path, str]:
 def _read_log(
     path: Path, log_name: str, selection: Selection, advance: Callable[[int], None]
 ) -> Source | None:
-    """Each pod's newest start that served, or with times every start. None if none became ready."""
+    """Each pod's starts that served. None if no start became ready."""
     log = whole = PlainLog(path, ALL_TIME, advance)
     if not any(s.engines or s.facts.startup for own in log.starts.values() for s in own):
         return None
@@ -167,12 +173,8 @@ def _read_log(
         served = [_replicas(start, name) for start in starts if start.engines]
         if not served and not selection.has_times:
             served = [_replicas(start, name) for start in starts if start.facts.startup]
-        if selection.has_times:
-            _name_by_start(served)
-            source.replicas += [replica for own in served for replica in own]
-        elif served:
-            served[-1][0].remarks += _earlier_starts(served[:-1], source)
-            source.replicas += served[-1]
+        source.earlier += [replica for own in served[:-1] for replica in own]
+        source.replicas += [replica for own in served[-1:] for replica in own]
     if not source.replicas:
         assert whole.held
         first, last = map(_on_its_clock, whole.held)
@@ -180,7 +182,7 @@ def _read_log(
             f"No statistics match {selection.describe()}. {path} runs from {first} to {last}."
         )
     if selection.until is None:
-        source.failures += _failures(log, path)
+        source.remarks += _failures(log, path)
     if log.is_sampled:
         source.notes.append("This log is long, so its figures are from a sample of its lines.")
     return source
@@ -203,25 +205,6 @@ def _replicas(start: Start, name: str) -> list[Replica]:
         )
         for number, load in loads.items()
     ]
-
-
-def _name_by_start(served: list[list[Replica]]) -> None:
-    for number, own in enumerate(served if served[1:] else (), 1):
-        for replica in own:
-            replica.name += f" start={number}"
-
-
-def _earlier_starts(served: list[list[Replica]], source: Source) -> list[Finding]:
-    """Their flags may have been put right since, so their problems are only mentioned."""
-    if not served:
-        return []
-    text = f"This is the last of {len(served) + 1} starts that served; --since reaches the others."
-    found = [(judge(each, source).problem, each.load.first_s) for own in served for each in own]
-    for problem, first_s in [pair for pair in found if pair[0]][-1:]:
-        assert problem
-        when = f" from {_on_its_clock(round(1e6 * first_s))}" if first_s else ""
-        text += f" In one{when}: {headline(problem)}"
-    return [Finding("restarts", text, problem=False)]
 
 
 def _failures(log: PlainLog, path: Path) -> list[Finding]:
