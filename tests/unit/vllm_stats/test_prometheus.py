@@ -110,9 +110,15 @@ def test_a_start_that_cured_a_problem_is_judged_by_itself(prometheus, monkeypatc
 def test_a_year_is_within_the_limit_on_points(prometheus):
     year = "--since", f"{READY_S - 365 * 86_400:.0f}", "--until", PERIOD[3]
     error = command("summary", prometheus, *of("full cache"), *year, status=2).stderr
-    assert "shorter period" in error
+    assert "a shorter one" in error
     day = "--since", f"{READY_S - 86_400:.0f}", "--until", PERIOD[3]
     assert first_problem(answer("summary", prometheus, *of("full cache"), *day)) == "preemption"
+
+
+def test_the_last_scrape_of_a_server_that_has_gone_is_no_stuck_engine(prometheus):
+    result = answer("summary", prometheus, *of("healthy"), *PERIOD[:3], f"{READY_S + 400:.0f}")
+    assert [(each["kind"], each["problem"]) for each in result["findings"]] == [("unread", False)]
+    assert result["period"]["seconds"] == 110
 
 
 def test_two_periods(prometheus):

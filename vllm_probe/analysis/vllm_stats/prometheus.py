@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import median
 
 import msgspec
 
@@ -131,19 +132,20 @@ class Prometheus:
             )
         points = min(_MOST_POINTS, max(_FEWEST_POINTS, _READINGS // max(1, engines)))
         step_s = max(1, math.ceil((last_s - first_s) / points))
-        found = self.query(
-            "query_range",
-            query=select(*series.GAUGES, *series.COUNTERS),
-            start=f"{last_s - (last_s - first_s) // step_s * step_s:.3f}",
-            end=at,
-            step=step_s,
+        start = f"{last_s - (last_s - first_s) // step_s * step_s:.3f}"
+        found, scraped = (
+            self.query("query_range", query=query, start=start, end=at, step=step_s)
+            for query in (
+                select(*series.GAUGES, *series.COUNTERS),
+                f"timestamp({select(series.RUNNING)})",
+            )
         )
         settings = [each.metric for each in latest(series.SETTINGS)]
-        starts = _starts(found, settings, self.endpoint.name, step_s)
+        starts = _starts(_scrapes(found, scraped), settings, self.endpoint.name)
         if engines and not starts:
             raise InputError(
-                f"Its metrics span under two of this period's steps, of {step_s:,} s each. Give a "
-                "shorter period around them."
+                f"Under two scrapes show in this period, read every {step_s:,} s. Give a longer "
+                "period, or a shorter one around them."
             )
         if not starts:
             raise InputError(
@@ -160,13 +162,16 @@ class Prometheus:
                     )
         for key, own in starts.items():
             own[-1].load.count(buckets[key].counters)
-        what = f"Prometheus at {self.endpoint.name}, every {step_s:,} s"
+        what = f"Prometheus at {self.endpoint.name}" + f" every {step_s:,} s" * (step_s > 15)
         source = Source("prometheus", [], what, [*dict.fromkeys(self.warnings)])
         newest_s = max(own[-1].load.last_s or 0 for own in starts.values())
-        for replica in (replica for own in starts.values() for replica in own):
-            is_newest = replica.load.last_s == newest_s
-            (source.replicas if is_newest else source.earlier).append(replica)
-        if newest_s < last_s - step_s / 2:
+        # Each target is scraped at its own moment, and one scrape may fail.
+        late_s = 3 * max(step_s, *(own[-1].load.last.seconds for own in starts.values()))
+        for *earlier, last in starts.values():
+            is_gone = (last.load.last_s or 0) < newest_s - late_s
+            source.earlier += earlier + [last] * is_gone
+            source.replicas += [last] * (not is_gone)
+        if newest_s < last_s - late_s:
             ended = date_and_time(round(1e6 * newest_s), seconds=True)
             text = f"No server has been scraped since {ended}."
             advice = "If it should be up, run `vllm-probe explain` on its log."
@@ -184,26 +189,33 @@ def _matcher(label: str) -> str:
     return f",{match[1]}{match[2]}{json.dumps(value, ensure_ascii=False)}"
 
 
-def _starts(
-    found: list[_Series], settings: list[dict[str, str]], name: str, step_s: int
-) -> dict[EngineKey, list[Replica]]:
-    """Each engine's starts, oldest first. A new one shows by its counters' falling back."""
-    engines: defaultdict[EngineKey, defaultdict[float, Scrape]]
-    engines = defaultdict(lambda: defaultdict(Scrape))
+def _scrapes(found: list[_Series], scraped: list[_Series]) -> dict[EngineKey, dict[float, Scrape]]:
+    """By the time of each scrape. Prometheus repeats one at every step, for up to five minutes."""
+    times_s = {series.engine_key(each.metric): dict(each.values) for each in scraped}
+    engines: defaultdict[EngineKey, dict[float, Scrape]] = defaultdict(lambda: defaultdict(Scrape))
     for each in found:
         if figure := series.figure_of(each.metric.get("__name__", ""), each.metric):
-            scrapes = engines[series.engine_key(each.metric)]
-            for time_s, value in each.values:
-                series.put(scrapes[time_s], figure, float(value))
+            key = series.engine_key(each.metric)
+            scrapes, own_s = engines[key], times_s.get(key, {})
+            for step_s, value in each.values:
+                series.put(scrapes[float(own_s.get(step_s, step_s))], figure, float(value))
+    return engines
+
+
+def _starts(
+    engines: dict[EngineKey, dict[float, Scrape]], settings: list[dict[str, str]], name: str
+) -> dict[EngineKey, list[Replica]]:
+    """Each engine's starts, oldest first. A new one shows by its counters' falling back."""
     starts: dict[EngineKey, list[Replica]] = {}
     for key, own_name in zip(engines, series.name_engines(list(engines), name), strict=True):
-        for (earlier_s, earlier), (time_s, scrape) in pairwise(sorted(engines[key].items())):
+        pairs = list(pairwise(sorted(engines[key].items())))
+        # While it was not scraped, its state is not known.
+        longest_s = 2 * median([later[0] - earlier[0] for earlier, later in pairs] or [0])
+        for (earlier_s, earlier), (time_s, scrape) in pairs:
             if key not in starts or scrape.was_reset_since(earlier):
                 load = Load(series.flags_for(key, [*settings], scrape))
-                starts.setdefault(key, []).append(
-                    Replica(own_name, load, dict(key).get("model_name"))
-                )
-            # While it was not scraped, its state is not known.
-            seconds = min(time_s - earlier_s, step_s)
-            starts[key][-1].load.add(scrape.reading(earlier, time_s, seconds))
+                model = dict(key).get("model_name")
+                starts.setdefault(key, []).append(Replica(own_name, load, model))
+            reading = scrape.reading(earlier, time_s, min(time_s - earlier_s, longest_s))
+            starts[key][-1].load.add(reading)
     return starts
