@@ -107,6 +107,7 @@ def _of_statistics(
     from vllm_probe.analysis.vllm_stats.compare import StatsComparison
 
     before, after = periods
+    before.check("--base-")
     if base == new:
         before = replace(before, until=before.until or after.since)
         after = replace(after, since=after.since or before.until)

@@ -80,9 +80,9 @@ class Selection:
         given = [f"--{name} {value}" for name, value in vars(self).items() if value is not None]
         return " ".join(given) or None
 
-    def check(self) -> None:
+    def check(self, prefix: str = "--") -> None:
         """Raise InputError for what is not a time, before a long read."""
-        for option, text in (("--since", self.since), ("--until", self.until)):
+        for option, text in ((f"{prefix}since", self.since), (f"{prefix}until", self.until)):
             if text is not None and duration_us(text) is None:
                 moment_us(option, text, Period(0, 0), [])
 
