@@ -90,7 +90,7 @@ class FreeScheduler:
         counts = {"num_prompt_tokens": 1, "num_tokens": 1, "num_computed_tokens": 1}
         others = dict.fromkeys(("cache_salt", "mm_features", "use_structured_output"))
         others |= {"block_hashes": [], "prompt_token_ids": [1], "num_output_tokens": 0}
-        others["lora_request"] = self._features and SimpleNamespace(lora_int_id=1)
+        others["lora_request"] = self._features and SimpleNamespace(lora_int_id=1, lora_name="a")
         others["sampling_params"] = TOP_P if self._features else None
         now_s = time.time()
         for number, name in enumerate(self._batch.num_scheduled_tokens):

@@ -14,6 +14,12 @@ from vllm_probe.formats.names import ALWAYS_TIMED
 from vllm_probe.formats.slo import parse_slo
 
 PREFIX = "BI100_PROFILE"
+# These carry credentials, or a request's id.
+_PRIVATE_HEADER = re.compile(
+    r"authoriz|authenticat|auth$|cookie|key|token|secret|passw|credential|session|signature|jwt"
+    r"|bearer|assertion|cert|csrf|xsrf|oidc-data|request.?id",
+    re.IGNORECASE,
+)
 
 
 class SettingsError(ValueError):
@@ -36,6 +42,12 @@ def _globs(value: str) -> str:
 def _targets(value: str) -> str:
     parse_slo(value)
     return value
+
+
+def _header(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) or _PRIVATE_HEADER.search(name):
+        raise ValueError
+    return name.lower()
 
 
 Switch = Annotated[bool, BeforeValidator(_switch)]
@@ -131,8 +143,15 @@ class Settings(BaseSettings):
         "_SLO",
         None,
         "targets in ms, such as ttft:2000,tpot:100,e2el:30000",
-        "Your [latency targets](plan.md#targets), or any of them. `summary`, `plan` and `report` "
-        "judge this launch by them.",
+        "Your [latency targets](requests.md#targets), or any of them. The metrics, the rollups and "
+        "every command judge this launch by them.",
+    )
+    group_header: Annotated[str, AfterValidator(_header)] | None = _variable(
+        "_GROUP_HEADER",
+        None,
+        "the name of an HTTP header that carries no credentials, such as x-tenant",
+        "[Total the engine's time](requests.md#who-uses-the-server) by this header's value, which "
+        "is then saved and exported.",
     )
     nccl_check: Switch = _variable(
         "_NCCL_CHECK", False, "0 or 1", "Measure the tensor-parallel all-reduce at start-up."

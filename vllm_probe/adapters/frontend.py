@@ -16,6 +16,7 @@ from vllm_probe.adapters.startup import note_imports, start_agent
 from vllm_probe.adapters.vendor import is_v0, why_unsupported
 from vllm_probe.agent.agent import Agent, current_agent
 from vllm_probe.agent.api_times import Stages
+from vllm_probe.agent.groups import GroupPoster
 from vllm_probe.agent.launch import find_launch, start_own_launch
 from vllm_probe.agent.metrics.exposition import Reading
 from vllm_probe.agent.segment import Stamp
@@ -138,6 +139,7 @@ def _watch_loop(agent: Agent, config: Any) -> LoopWatch:
     """Watch the loop while it has a request. Each new connection gets uvicorn's `loaded_app`."""
     stalls, app = agent.stalls, config.loaded_app
     watch = LoopWatch(asyncio.get_running_loop(), stalls.threshold_s, stalls.gc, stalls.report)
+    groups = GroupPoster(agent.peers.own.segment.names, agent.settings.group_header)
 
     async def watched_app(scope: Any, receive: Any, send: Any) -> None:
         with agent.features.event_loop:
@@ -146,7 +148,9 @@ def _watch_loop(agent: Agent, config: Any) -> LoopWatch:
             if not watch.is_watching and (pause := unread_request(transport)):
                 stalls.report(pause)
         watch.work_begins()
-        token = api_stages.current_stages.set(Stages() if scope.get("method") == "POST" else None)
+        post = partial(groups.post, path=scope.get("path", ""), headers=scope.get("headers", ()))
+        is_post = scope.get("method") == "POST"
+        token = api_stages.current_stages.set(Stages(post) if is_post else None)
         try:
             await app(scope, receive, send)
         finally:

@@ -133,6 +133,7 @@ class Requests:
         self.families.add(key, family)
         options = options_of(request) | self._common_options
         self.open[request.request_id] = Followed(request, row, family, options)
+        row.adapter = request.lora_request.lora_name if request.lora_request else None
         exporter.keep_arrival(row, arrival_s, max(0, queued_us - waited_us))
         if request.lora_request:
             self.asked_adapters.append(request.lora_request.lora_int_id)

@@ -44,6 +44,7 @@ from vllm_probe.formats.base import Role
 from vllm_probe.formats.heartbeat import mark_stopping
 from vllm_probe.formats.launch import Stopping
 from vllm_probe.formats.scheduler import Engine
+from vllm_probe.formats.slo import parse_slo
 from vllm_probe.redact.harmless import harmless_values
 from vllm_probe.redact.messages import describe_error
 from vllm_probe.redact.redactor import redact_secrets, redact_value, remember_secrets
@@ -92,7 +93,9 @@ class Agent:
             identity, counters, peers, folder, threads, features.state
         )
         self.stalls = Stalls(settings, identity, peers, folder, counters, thread, features.stalls)
-        self.deliveries = Deliveries(identity, outputs, features.metrics, thread.wake)
+        self.deliveries = Deliveries(
+            identity, peers.own.segment, outputs, features.metrics, thread.wake
+        )
         self.host = HostSampler(identity, peers.own.segment, outputs, thread, self._busy_thread)
         self.blind_spots = BlindSpots(peers, outputs, state, thread, features.state)
         bundles = Bundles(identity, flags, folder, self.log, threads, features.crash)
@@ -203,6 +206,7 @@ class Agent:
                 self.features,
                 self.thread.wake,
                 self.blind_spots if self.settings.auto else None,
+                parse_slo(self.settings.slo) if self.settings.slo else None,
             )
             self.thread.add_first_task(self.features.scheduler, self.engine.run)
             self.folder.put(self.features.manifest, self.engine.ensure_saved)

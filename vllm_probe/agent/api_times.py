@@ -4,8 +4,9 @@ Both know a request by vLLM's time of arrival, which is stamped after its body h
 """
 
 import time
+from collections.abc import Callable
 
-from vllm_probe.agent.peers import Peers
+from vllm_probe.agent.peers import Member, Peers
 from vllm_probe.agent.segment import Times
 from vllm_probe.formats.request import API_STAGES, RequestRow
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
@@ -25,9 +26,11 @@ class Stages:
     Stages nest and run side by side, so each moment goes to the latest in API_STAGES that is open.
     """
 
-    __slots__ = ("_began_s", "_open", "_since_s", "_times_s", "inputs", "is_sent")
+    __slots__ = ("_began_s", "_open", "_since_s", "_times_s", "inputs", "is_sent", "post_names")
 
-    def __init__(self) -> None:
+    def __init__(self, post_names: Callable[[float], object] = bool) -> None:
+        # It takes a time of arrival, and tells the engine that request's route and group.
+        self.post_names = post_names
         self.inputs = 1
         self.is_sent = False
         self._began_s = self._since_s = time.monotonic()
@@ -64,6 +67,8 @@ def post_sending(times: Times, arrival_s: float, stages: Stages | None) -> None:
     """A request is going to its engine. One HTTP request can make several, as in a beam search."""
     sent_s = max(0, time.time() - arrival_s)
     times.put(_key(arrival_s, SENT), 1e6 * sent_s)
+    if stages and not (stages.is_sent and stages.inputs > 1):
+        stages.post_names(arrival_s)
     if stages and not stages.is_sent:
         stages.post(times, arrival_s, sent_s)
 
@@ -76,6 +81,13 @@ class PostedTimes:
         self._members = peers.members()
         self._has_all = False
 
+    def members(self) -> list[Member]:
+        """For the agent's thread, once a request has come."""
+        if not self._has_all:
+            # One of several API servers may have started after the engine.
+            self._members, self._has_all = self._peers.members(), True
+        return self._members
+
     def get(self, arrival_s: float, what: int) -> int | None:
         """It only reads memory, so the engine's thread may call it."""
         key = _key(arrival_s, what)
@@ -86,9 +98,6 @@ class PostedTimes:
 
     def fill_in(self, row: RequestRow, arrival_s: float, stamp_us: int) -> None:
         """For the agent's thread. `stamp_us` is the time from the row's arrival to vLLM's stamp."""
-        if not self._has_all:
-            # One of several API servers may have started after the engine.
-            self._members, self._has_all = self._peers.members(), True
         if (sent_us := self.get(arrival_s, SENT)) is not None:
             row.sent_us = min(stamp_us + sent_us, row.queued_us)
             if row.sent_us >= API_DELAY_FROM_US and not row.is_sibling:

@@ -9,6 +9,7 @@ from vllm_probe.agent.features import Feature
 from vllm_probe.agent.launch import Identity
 from vllm_probe.agent.metrics.ledger import count_totals
 from vllm_probe.agent.outputs import Outputs
+from vllm_probe.agent.segment import Level, Segment
 from vllm_probe.agent.series import Rows
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
@@ -23,6 +24,7 @@ _BATCH_EVERY_S = 0.4
 _ROWS_AT_ONCE = 256
 # Two hosts' clocks drift apart by less than this share of the time that passes.
 _DRIFT = 2e-4
+_HANDED_ON = int(Level.HANDED_ON_US)
 
 
 class Deliveries:
@@ -31,6 +33,7 @@ class Deliveries:
     def __init__(
         self,
         identity: Identity,
+        segment: Segment,
         outputs: Outputs,
         metrics: Feature,
         wake: Callable[[], None],
@@ -40,6 +43,7 @@ class Deliveries:
         # The event loop's time in detokenising the outputs that it took last.
         self.detokenize_s = 0.0
         self._identity = identity
+        self._segment = segment
         self._outputs = outputs
         self._counters = outputs.counters
         self._metrics = metrics
@@ -63,6 +67,11 @@ class Deliveries:
             late_s -= least_s
         late_us, previous_us = max(0, int(late_s * 1e6)), self._late_us.get(engine, 0)
         self._late_us[engine] = late_us
+        if self.share_clock:
+            # The engine judges its requests by when their tokens went out.
+            if late_us >= _SAVED_FROM_US:
+                self._segment.late.post(engine, int(ready_s * 1e6), late_us)
+            self._segment.levels[_HANDED_ON] = int(ready_s * 1e6)
         if late_us < _SAVED_FROM_US and previous_us < _SAVED_FROM_US:
             return
         if len(self._rows) >= _MAX_QUEUED:

@@ -13,6 +13,7 @@ from vllm_probe.agent.api_times import PostedTimes
 from vllm_probe.agent.blind_spots import BlindSpots
 from vllm_probe.agent.features import Features
 from vllm_probe.agent.gil import give_way
+from vllm_probe.agent.groups import PostedGroups
 from vllm_probe.agent.host import SAMPLE_EVERY_S
 from vllm_probe.agent.inbox import WORK_BEGAN
 from vllm_probe.agent.ledger import LiveLedger
@@ -28,6 +29,7 @@ from vllm_probe.formats.files import write_whole
 from vllm_probe.formats.options import names_of
 from vllm_probe.formats.request import RequestRow, hash_id
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
+from vllm_probe.formats.slo import Slo
 from vllm_probe.ledger.evidence import LARGER_CACHES
 
 Item = TypeVar("Item")
@@ -68,6 +70,7 @@ class EngineExporter:
         features: Features,
         wake: Callable[[], None],
         blind_spots: BlindSpots | None,
+        slo: Slo | None,
     ) -> None:
         self._workers = workers
         self.engine = engine
@@ -85,7 +88,8 @@ class EngineExporter:
         self._wake = wake
         self._monitor_inbox = peers.monitor_inbox
         self._metrics = EngineMetrics(outputs.counters, engine)
-        self._ledger = LiveLedger(engine, workers, peers, outputs)
+        self._ledger = LiveLedger(engine, workers, peers, outputs, self.posted.members, slo)
+        self._groups = PostedGroups(self.posted.members)
         self._arrivals: deque[tuple[RequestRow, float, int]] = deque(maxlen=_MAX_QUEUED)
         self._steps: deque[SchedulerStep] = deque()
         # In the order in which they happened. None is a reset of the prefix cache.
@@ -182,6 +186,7 @@ class EngineExporter:
             if rows := [row for event in events if (row := self._look_at(event))]:
                 ends = Rows.since(rows[0].time_unix_us + rows[0].end_us, len(rows))
                 self._folder.append(layout.REQUESTS, encode_lines(rows), ends)
+                ledger.run(partial(self._ledger.await_deliveries, rows))
         for steps in _take(self._steps, ready_steps):
             self._folder.append(layout.SCHEDULER, encode_lines(steps), _rows(steps))
             ledger.run(partial(self._ledger.add_steps, steps))
@@ -195,9 +200,11 @@ class EngineExporter:
         self._exported_us = time.time_ns() // 1000
 
     def _add_arrivals(self, arrivals: list[tuple[RequestRow, float, int]]) -> None:
-        for arrival in arrivals:
-            self.posted.fill_in(*arrival)
-        self._ledger.add_arrivals(row for row, _, _ in arrivals)
+        self._groups.read()
+        for row, arrival_s, stamp_us in arrivals:
+            self.posted.fill_in(row, arrival_s, stamp_us)
+            self._groups.fill_in(row, arrival_s)
+        self._ledger.add_requests(row for row, _, _ in arrivals)
 
     def _look_at(self, event: Began | Ended | None) -> RequestRow | None:
         """Returns the row of a request that has ended."""

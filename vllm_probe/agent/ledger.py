@@ -1,38 +1,60 @@
 """Runs the ledger in an engine's process, on what the launch's processes post in shared memory."""
 
-from collections.abc import Iterable
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from vllm_probe.agent.metrics.ledger import LedgerMetrics
 from vllm_probe.agent.outputs import Outputs
 from vllm_probe.agent.peers import Member, Peers
+from vllm_probe.agent.segment import Level, Segment
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.reading import UnreadableError, read_saved
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
+from vllm_probe.formats.slo import Slo
 from vllm_probe.ledger.ledger import Ledger
-from vllm_probe.ledger.step import Arrival
+from vllm_probe.ledger.requests import Requests
+from vllm_probe.ledger.shares import KNOWN_AHEAD_US
 
 # A process posts a sample a little after the period that it covers.
 _POSTED_WITHIN_US = 200_000
+# A step's tokens are stamped before its end. Past the second time, the API server is not awaited.
+_STAMPED_WITHIN_US, _LONGEST_WAIT_US = 50_000, 30_000_000
 
 
 class LiveLedger:
-    """For the agent's thread, except `read_flags`. It sees only this host's workers."""
+    """For the agent's thread, except `read_flags`. It sees only this host's processes.
 
-    def __init__(self, engine: Engine, workers: list[Member], peers: Peers, outputs: Outputs):
+    `members` gives those among which the API servers are.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        workers: list[Member],
+        peers: Peers,
+        outputs: Outputs,
+        members: Callable[[], list[Member]],
+        slo: Slo | None,
+    ) -> None:
+        self._members = members
         self._engine = engine
         self._workers = workers
         self._rollups = outputs.rollups
-        self._ledger = Ledger(self._forward_us)
-        self._metrics = LedgerMetrics(outputs.counters, engine.dp_rank)
+        self._ledger = Ledger(self._forward_us, requests=Requests(slo))
+        self._metrics = LedgerMetrics(outputs.counters, engine.dp_rank, slo is not None)
         self._flags = Flags.of_launch(None, engine)
         # How many interruptions and figures have been read from each process.
         self._read = dict.fromkeys({peers.own.segment, *(each.segment for each in workers)}, 0)
         self._figures_read = dict(self._read)
+        self._late_read: dict[Segment, int] = {}
+        # The ends of requests whose last tokens an API server may not have handed on yet.
+        self._undelivered: deque[int] = deque()
 
     @property
     def is_empty(self) -> bool:
@@ -48,8 +70,12 @@ class LiveLedger:
     def add_steps(self, rows: list[SchedulerStep]) -> None:
         self._ledger.add_steps(rows)
 
-    def add_arrivals(self, rows: Iterable[RequestRow]) -> None:
-        self._ledger.add_arrivals(Arrival.of(row) for row in rows if not row.is_sibling)
+    def add_requests(self, rows: Iterable[RequestRow]) -> None:
+        self._ledger.add_requests(rows)
+
+    def await_deliveries(self, ended: Iterable[RequestRow]) -> None:
+        if self._ledger.requests.needs_parts:
+            self._undelivered += (r.monotonic_us + r.end_us for r in ended if r.finish != "abort")
 
     def settle(self, now_us: float) -> None:
         """Every step that ended before this moment must have been added."""
@@ -62,9 +88,26 @@ class LiveLedger:
                 self._figures_read[segment]
             )
             self._ledger.add_figures(figures)
+        if self._ledger.requests.needs_parts:
+            now_us = self._read_deliveries(now_us)
         if steps := self._ledger.settle(now_us - _POSTED_WITHIN_US):
             self._rollups.add(layout.SCHEDULER, steps)
             self._metrics.count_steps(steps, self._flags, self.is_empty)
+
+    def _read_deliveries(self, now_us: float) -> float:
+        """Returns how far the ledger may go: a request is judged once its last token is out."""
+        segments, ends_us = [member.segment for member in self._members()], self._undelivered
+        handed_on_us = max((each.levels[Level.HANDED_ON_US] for each in segments), default=0)
+        for segment in segments:
+            self._late_read[segment], late = segment.late.after(self._late_read.get(segment, 0))
+            self._ledger.requests.late.add(
+                (ready_us, us) for dp_rank, ready_us, us in late if dp_rank == self._engine.dp_rank
+            )
+        # Without an API server on this host, there is nothing to wait for.
+        known_us = handed_on_us + _STAMPED_WITHIN_US if handed_on_us else math.inf
+        while ends_us and ends_us[0] <= max(known_us, now_us - _LONGEST_WAIT_US):
+            ends_us.popleft()
+        return min(now_us, ends_us[0] + KNOWN_AHEAD_US) if ends_us else now_us
 
     def _forward_us(self, step: int) -> float | None:
         """One rank posts for each pipeline stage."""

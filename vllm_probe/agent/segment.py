@@ -43,6 +43,8 @@ class Level(IntEnum):
     # 1 from an engine's first step until its exporter goes back to sleep.
     ENGINE_BUSY = 1
     ENGINE_DP_RANK = 2
+    # When an engine had the tokens ready that this API server handed on last.
+    HANDED_ON_US = 3
 
 
 # A sequence number, the length, and the checksum.
@@ -56,7 +58,13 @@ _FIGURES_AT = _INTERRUPTIONS_AT + 8 + 64 * _INTERRUPTION.size
 # A forward's time is read up to four seconds later. Both sizes are primes.
 _FORWARDS_AT = _FIGURES_AT + 8 + 4096 * _FIGURE.size
 _API_AT = _FORWARDS_AT + 8 * 8191
-_SLOTS_AT = _API_AT + 8 * 16_381
+# A request's time of arrival, its route and its group. An engine, when it had a step's tokens
+# ready, and their wait in the API server.
+MAX_NAME_BYTES = 48
+_NAMES, _LATE = struct.Struct(f"<d{MAX_NAME_BYTES}s{MAX_NAME_BYTES}s"), struct.Struct("<qqq")
+_NAMES_AT = _API_AT + 8 * 16_381
+_LATE_AT = _NAMES_AT + 8 + 1024 * _NAMES.size
+_SLOTS_AT = _LATE_AT + 8 + 1024 * _LATE.size
 MAX_STATE_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
 SEGMENT_BYTES = _SLOTS_AT + 2 * _SLOT_BYTES
 
@@ -78,7 +86,7 @@ class Times:
         return word % 2**32 - 1 if word and word >> 32 == key % 2**31 else None
 
 
-class _Posts:
+class Posts:
     """The latest entries that one thread has posted, for another process."""
 
     def __init__(self, memory: memoryview, entry: struct.Struct) -> None:
@@ -109,11 +117,14 @@ class Segment:
         self.levels = memoryview(memory)[_LEVELS_AT:_INTERRUPTIONS_AT].cast("q")
         # A worker's time for each of the engine's steps, and what agent/api_times.py posts.
         self.forward_us = Times(memoryview(memory)[_FORWARDS_AT:_API_AT].cast("q"))
-        self.api_us = Times(memoryview(memory)[_API_AT:_SLOTS_AT].cast("q"))
-        self._interruptions = _Posts(
+        self.api_us = Times(memoryview(memory)[_API_AT:_NAMES_AT].cast("q"))
+        # An API server's event loop posts these, for the engines.
+        self.names = Posts(memoryview(memory)[_NAMES_AT:_LATE_AT], _NAMES)
+        self.late = Posts(memoryview(memory)[_LATE_AT:_SLOTS_AT], _LATE)
+        self._interruptions = Posts(
             memoryview(memory)[_INTERRUPTIONS_AT:_FIGURES_AT], _INTERRUPTION
         )
-        self._figures = _Posts(memoryview(memory)[_FIGURES_AT:_FORWARDS_AT], _FIGURE)
+        self._figures = Posts(memoryview(memory)[_FIGURES_AT:_FORWARDS_AT], _FIGURE)
         self._sequence = 0
 
     @classmethod

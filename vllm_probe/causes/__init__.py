@@ -16,6 +16,8 @@ from vllm_probe.wording import duration, time_of_day
 
 _MODULES = (importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
 CAUSES: dict[str, Cause] = {m.CAUSE.kind: m.CAUSE for m in _MODULES if hasattr(m, "CAUSE")}
+# The causes that only some servers can have.
+FEATURES = frozenset(kind for kind, cause in CAUSES.items() if cause.needs_hook)
 
 
 def diagnose(

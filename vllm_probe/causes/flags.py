@@ -10,8 +10,10 @@ from vllm_probe.causes.finding import Change, Setting
 from vllm_probe.formats.launch import Launch
 from vllm_probe.formats.releases import release_has
 from vllm_probe.formats.scheduler import Engine
+from vllm_probe.formats.slo import Slo, parse_slo
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+_OWN = ("slo", "group_header")
 _OPTIONS = {"cache_dtype": "--kv-cache-dtype", "policy": "--scheduling-policy"}
 
 
@@ -59,6 +61,9 @@ class Flags(msgspec.Struct, omit_defaults=True):
     sees: tuple[str, ...] = ()
     renderer_num_workers: _Size | None = None
     api_server_count: _Size | None = None
+    # BI100_PROFILE_SLO and BI100_PROFILE_GROUP_HEADER.
+    slo: str | None = None
+    group_header: str | None = None
 
     @classmethod
     def of(cls, *tables: Mapping[str, object]) -> "Flags":
@@ -78,7 +83,8 @@ class Flags(msgspec.Struct, omit_defaults=True):
         tables: list[Mapping[str, object]] = []
         if launch:
             facts = {"vllm_version": launch.versions.get("vllm", ""), "gpu_name": launch.gpu_name}
-            tables += [launch.flags, launch.observed, facts]
+            own = {name: launch.settings.get(f"BI100_PROFILE_{name.upper()}") for name in _OWN}
+            tables += [launch.flags, launch.observed, facts, own]
         return cls.of(*tables, engine.model_dump() if engine else {})
 
     @property
@@ -88,6 +94,12 @@ class Flags(msgspec.Struct, omit_defaults=True):
     @property
     def is_pooling(self) -> bool:
         return self.runner_type == "pooling"
+
+    @property
+    def targets(self) -> Slo | None:
+        with suppress(ValueError):
+            return parse_slo(self.slo or "")
+        return None
 
     def has(self, name: str) -> bool:
         """Whether this server's release has the flag."""

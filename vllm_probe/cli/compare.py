@@ -49,6 +49,7 @@ def compare(
     since: reading.Since = None,
     until: reading.Until = None,
     label: reading.Labels = None,
+    slo: reading.Targets = None,
 ) -> None:
     """Why latency changed between two runs or periods: the traffic, or the server's speed."""
     from vllm_probe.analysis import compare as analysis
@@ -79,12 +80,14 @@ def compare(
             base, new = (
                 reading.rereadable([base]) * 2 if base == new else reading.rereadable([base, new])
             )
-        if not are_traces and (stats := _of_statistics(base, new, periods, label)):
+        if not are_traces and (stats := _of_statistics(base, new, periods, label, slo)):
             result, draw = stats.as_json(), partial(vllm_stats.show_comparison, stats)
         elif not are_traces:
             with reading.workspace() as (database, progress):
                 sides = analysis.select_sides(base, new, *periods)
-                comparison = analysis.compare(database, *sides, threshold, progress)
+                comparison = analysis.compare(
+                    database, *sides, threshold, progress, reading.targets(slo)
+                )
             result, draw = comparison.as_json(), partial(show, comparison)
         elif any(period.has_times for period in periods):
             raise InputError("A trace is compared whole, so periods do not apply to it.")
@@ -100,7 +103,11 @@ def compare(
 
 
 def _of_statistics(
-    base: str, new: str, periods: "tuple[Selection, Selection]", labels: list[str] | None
+    base: str,
+    new: str,
+    periods: "tuple[Selection, Selection]",
+    labels: list[str] | None,
+    slo: str | None,
 ) -> "StatsComparison | None":
     """Within one source, a period that lacks its inner end reaches to the other period."""
     from vllm_probe.analysis.read.errors import InputError
@@ -111,7 +118,10 @@ def _of_statistics(
     if base == new:
         before = replace(before, until=before.until or after.since)
         after = replace(after, since=after.since or before.until)
-    sides = reading.statistics([base], before, labels), reading.statistics([new], after, labels)
+    sides = (
+        reading.statistics([base], before, labels),
+        reading.statistics([new], after, labels, slo),
+    )
     if sides[0] and sides[1]:
         return StatsComparison(sides[0], sides[1])
     if any(sides):

@@ -10,6 +10,7 @@ def fleet(
     since: reading.Since = None,
     until: reading.Until = None,
     label: reading.Labels = None,
+    slo: reading.Targets = None,
     as_json: console.AsJson = False,
 ) -> None:
     """Rank replicas on batches of the same size, and name one that is slow, with its cause.
@@ -24,7 +25,7 @@ def fleet(
 
     selection = Selection(since=since, until=until)
     paths = reading.rereadable(paths)
-    if stats := reading.statistics(paths, selection, label, apart=True):
+    if stats := reading.statistics(paths, selection, label, slo, apart=True):
         judged = stats_fleet.judge_fleet(stats)
         if as_json:
             console.print_json(judged.as_json())
@@ -33,7 +34,7 @@ def fleet(
         return
     notes = [] if selection.has_times else ["This is each replica's last hour; see --since."]
     with console.input_errors(), reading.progress_bar() as progress:
-        result = judge_fleet(paths, selection, notes, progress)
+        result = judge_fleet(paths, selection, notes, progress, reading.targets(slo))
     if as_json:
         console.print_json(msgspec.to_builtins(result))
     else:

@@ -31,6 +31,7 @@ def top(
         ),
     ],
     label: reading.Labels = None,
+    slo: reading.Targets = None,
 ) -> None:
     """A live view of one server or several. Off a terminal it prints once."""
     from vllm_probe.analysis.top import read_all
@@ -39,6 +40,8 @@ def top(
         servers = [
             server for source in dict.fromkeys(sources) for server in _servers(source, label or [])
         ]
+        for server in servers:
+            server.slo = reading.targets(slo)
     engines = read_all(servers)
     if terminal.console().is_terminal:
         with suppress(KeyboardInterrupt):
@@ -114,6 +117,7 @@ def read_folder(directory: Path) -> "Snapshot":
         find_stuck(folders),
         any(reading.running for reading in readings),
         failures,
+        inputs,
     )
 
 

@@ -59,6 +59,16 @@ class RequestRow(msgspec.Struct, omit_defaults=True, gc=False):
     is_sibling: bool = False
     # If `sent_us` is long, its parts in the order of API_STAGES.
     api_us: tuple[Count, ...] = ()
+    # The URL's path, the LoRA adapter, and the value of BI100_PROFILE_GROUP_HEADER. Of a request's
+    # rows, only the first has the path and the value.
+    route: str | None = None
+    adapter: str | None = None
+    group: str | None = None
+
+    @property
+    def computed_tokens(self) -> int:
+        """Those of its prompt that no cache had."""
+        return max(0, self.prompt_tokens - self.cached_tokens - self.external_tokens)
 
 
 def without_prefix(request_id: str) -> str:

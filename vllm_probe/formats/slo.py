@@ -20,6 +20,16 @@ class Slo(NamedTuple):
     def given(self) -> dict[str, float]:
         return {name: ms for name, ms in self._asdict().items() if ms < math.inf}
 
+    def excess_us(
+        self, first_token_us: float, total_us: float, output_tokens: int
+    ) -> tuple[float, float, float]:
+        """By how much a request went over each target. It meets them if none is above 0."""
+        return (
+            first_token_us - 1000 * self.ttft,
+            total_us - first_token_us - 1000 * self.tpot * max(1, output_tokens - 1),
+            total_us - 1000 * self.e2el,
+        )
+
     def __str__(self) -> str:
         return ",".join(f"{name}:{ms:.10g}" for name, ms in self.given.items())
 

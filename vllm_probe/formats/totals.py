@@ -68,6 +68,23 @@ class Cost(msgspec.Struct, omit_defaults=True, gc=False):
             self.weighted[name] = self.weighted.get(name, 0) + value
 
 
+class Usage(msgspec.Struct, array_like=True, gc=False):
+    """Some finished requests, and their share of the steps' time for prompts and for answers."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_us: float = 0
+    output_us: float = 0
+
+    def merge(self, other: "Usage", sign: int = 1) -> None:
+        self.requests += sign * other.requests
+        self.input_tokens += sign * other.input_tokens
+        self.output_tokens += sign * other.output_tokens
+        self.input_us += sign * other.input_us
+        self.output_us += sign * other.output_us
+
+
 class Totals(msgspec.Struct, omit_defaults=True, gc=False):
     parts: dict[str, Cost] = {}
     preemptions: int = 0
@@ -81,6 +98,11 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
     counts: dict[str, float] = {}
     # The causes that the source cannot show.
     unseen: set[str] = set()
+    # The finished requests that met the latency targets, and the others by their cause.
+    met: int = 0
+    missed: dict[str, int] = {}
+    # By `route/NAME`, `adapter/NAME` and `header/VALUE`. Every request is in one route.
+    usage: dict[str, Usage] = {}
 
     def __getitem__(self, part: str) -> Cost:
         return self.parts.get(part) or self.parts.setdefault(part, Cost())
@@ -97,6 +119,9 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
     def count(self, name: str, amount: float) -> None:
         if amount:
             self.counts[name] = self.counts.get(name, 0) + amount
+
+    def use(self, group: str, usage: Usage) -> None:
+        (self.usage.get(group) or self.usage.setdefault(group, Usage())).merge(usage)
 
     def ratio(self, name: str, to: str) -> float | None:
         whole = self.counts.get(to, 0)
@@ -128,3 +153,8 @@ class Totals(msgspec.Struct, omit_defaults=True, gc=False):
         for name, amount in other.counts.items():
             self.count(name, amount)
         self.unseen |= other.unseen
+        self.met += other.met
+        for cause, requests in other.missed.items():
+            self.missed[cause] = self.missed.get(cause, 0) + requests
+        for group, usage in other.usage.items():
+            self.use(group, usage)

@@ -8,6 +8,7 @@ from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
 from vllm_probe.formats.totals import Totals, Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.evidence import count_evidence
+from vllm_probe.ledger.finished import Finished
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 from vllm_probe.ledger.step import Step
 
@@ -25,6 +26,8 @@ def count_steps(totals: Totals, steps: Iterable[Step]) -> Totals:
         totals.cpu_wait_us += step.cpu_wait_us
         if row.prompt_tokens or row.drafts:
             count_evidence(totals, step)
+        for request in step.finished or ():
+            _count_finished(totals, request)
         is_notable = step.held_tokens or step.stalls or step.cpu_wait_us > _NOTED_WAIT_US
         has_features = step.added or row.unencoded or row.running_requests is not None
         if is_notable or has_features or row.waiting or step.arrivals or not row.requests:
@@ -36,6 +39,17 @@ def count_steps(totals: Totals, steps: Iterable[Step]) -> Totals:
         if us:
             totals[part].us += us
     return totals
+
+
+def _count_finished(totals: Totals, request: Finished) -> None:
+    row = request.row
+    totals.use(f"route/{row.route or ''}", request.usage)
+    for by, name in (("adapter", row.adapter), ("header", row.group)):
+        if name:
+            totals.use(f"{by}/{name}", request.usage)
+    totals.met += bool(request.met)
+    if cause := request.missed_by:
+        totals.missed[cause] = totals.missed.get(cause, 0) + 1
 
 
 def _count_step(totals: Totals, step: Step) -> None:

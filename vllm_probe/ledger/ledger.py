@@ -11,11 +11,16 @@ from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
 from operator import attrgetter
 
+from msgspec import structs
+
+from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.added import Features, Figure, move_share
 from vllm_probe.ledger.arrivals import waits_before
 from vllm_probe.ledger.cost import CostModel, RunningCosts, Work
+from vllm_probe.ledger.requests import Request, Requests
+from vllm_probe.ledger.shares import KNOWN_AHEAD_US
 from vllm_probe.ledger.slow_rule import is_slow
 from vllm_probe.ledger.step import Arrival, Interruption, Step
 
@@ -37,7 +42,7 @@ class Ledger:
 
     `first_step` is the number of the launch's first step. `has_sums` is False where the steps'
     summed contexts are guesses. `origin_us` is the zero of the engine's own clock, from which
-    seconds are counted.
+    seconds are counted. `requests` says what to work out for each request.
     """
 
     def __init__(
@@ -46,7 +51,9 @@ class Ledger:
         first_step: int = 0,
         has_sums: bool = True,
         origin_us: int = 0,
+        requests: Requests | None = None,
     ) -> None:
+        self.requests = requests or Requests()
         self._forward_us = forward_us
         self._first_step = first_step
         self._has_sums = has_sums
@@ -57,7 +64,7 @@ class Ledger:
         self._steps: list[Step] = []
         self._learnt = 0
         self._settled: deque[Step] = deque(maxlen=_EARLIER)
-        self._arrivals: list[tuple[int, int, Arrival]] = []
+        self._arrivals: list[tuple[int, int, Request]] = []
         self._interruptions: list[Interruption] = []
         self._figures: list[Figure] = []
         self._features = Features()
@@ -78,9 +85,11 @@ class Ledger:
         for figure in figures:
             heappush(self._figures, figure)
 
-    def add_arrivals(self, arrivals: Iterable[Arrival]) -> None:
-        for arrival in arrivals:
-            heappush(self._arrivals, (arrival.taken_us, id(arrival), arrival))
+    def add_requests(self, rows: Iterable[RequestRow]) -> None:
+        """A request's first row must come before its others. A server adds each as it arrives."""
+        for row in rows:
+            if request := self.requests.expect(row):
+                heappush(self._arrivals, (row.monotonic_us + row.queued_us, id(request), request))
 
     def add_interruptions(self, interruptions: Iterable[Interruption]) -> None:
         for interruption in interruptions:
@@ -103,6 +112,10 @@ class Ledger:
             self._learn(known)
             self._interrupt(first, second_us + _SECOND_US)
             self._divide(first, last)
+            until_us = min(
+                steps[last].start_us if last < len(steps) else math.inf, second_us + KNOWN_AHEAD_US
+            )
+            self.requests.follow(steps[first:last], until_us, self._model)
             first = last
         settled, self._learnt = steps[:first], self._learnt - first
         del steps[:first]
@@ -250,12 +263,21 @@ class Ledger:
         for number in self._not_plain(range(first, last)):
             self._divide_step(number)
         while arrivals and arrivals[0][0] <= steps[last - 1].row.monotonic_us:
-            taken_us, _, arrival = heappop(arrivals)
+            taken_us, _, request = heappop(arrivals)
             number = bisect_left(steps, taken_us, first, last - 1, key=_SCHEDULED)
             earlier = [*self._settled, *steps[max(first, number - _EARLIER) : number]][-_EARLIER:]
-            waits = waits_before(arrival, steps[number], earlier, self._first_step)
-            steps[number].arrivals = (steps[number].arrivals or []) + waits
-        self._settled.extend(steps[max(first, last - _EARLIER) : last])
+            step = steps[number]
+            follows = earlier and earlier[-1].row.step == step.row.step - 1
+            # Requests are kept for longer than steps.
+            if not follows and request.ended_by(step.start_us):
+                self.requests.forget(request)
+                continue
+            waits = waits_before(Arrival.of(request.first), step, earlier, self._first_step)
+            step.arrivals = (step.arrivals or []) + waits
+            self.requests.open(request, step, [(part, wait.us) for part, wait, _ in waits])
+        # Arrivals refer to earlier steps, and would keep a busy server's whole history alive.
+        latest = steps[max(first, last - _EARLIER) : last]
+        self._settled.extend(structs.replace(step, arrivals=None) for step in latest)
 
     def _divide_step(self, number: int) -> None:
         step = self._steps[number]

@@ -13,6 +13,7 @@ from vllm_probe.formats.stall import Stall
 from vllm_probe.formats.totals import Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.cost import Work
+from vllm_probe.ledger.finished import Finished
 
 # A sample with less waiting than this changes no figure that is shown.
 _MIN_WAIT_SHARE = 0.01
@@ -64,6 +65,8 @@ class Step(msgspec.Struct, gc=False):
     # As in its record.
     peer_tokens: float = 0
     peer_wait_us: float = 0
+    # The requests that ended with it, or before the next.
+    finished: list[Finished] | None = None
 
     @property
     def work(self) -> Work:

@@ -8,6 +8,7 @@ With the defaults it is a healthy GPU: 8 ms a step, and 0.05 ms for each token i
 
 import random
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -66,6 +67,7 @@ class Request:
     first_step: int | None = None
     first_token_step: int | None = None
     options: int = 0
+    group: str | None = None
     preemptions: int = 0
     preempted_since_us: int | None = None
     preempted_us: list[tuple[int, int]] = field(default_factory=list)
@@ -103,7 +105,7 @@ def _quantile(values, quantile):
     return values[low] + (place - low) * (values[min(low + 1, len(values) - 1)] - values[low])
 
 
-def simulate(directory, *, run=RUN, seed=0, dp=1, old=False, flags=None, **knobs):
+def simulate(directory, *, run=RUN, seed=0, dp=1, old=False, flags=None, settings=None, **knobs):
     """Write a launch folder. `knobs` are `Simulation`'s fields.
 
     With `old` it is a folder of release e09092b, which has only the records.
@@ -127,7 +129,8 @@ def simulate(directory, *, run=RUN, seed=0, dp=1, old=False, flags=None, **knobs
         "data_parallel_size": dp,
     }
     launch = {"run": run, "created_at": "2026-01-02T03:04:05Z", "host": "node-a", "argv": []}
-    launch |= {"versions": {"vllm": "0.35.0"}, "flags": in_force | (flags or {}), "settings": {}}
+    launch |= {"versions": {"vllm": "0.35.0"}, "flags": in_force | (flags or {})}
+    launch["settings"] = settings or {}
     write_jsonl(folder / "launch.json", [launch])
     return Served(folder, requests, steps, engines)
 
@@ -181,6 +184,8 @@ class Simulation:
     # Async scheduling with the worker in the engine's process: this share of each forward holds the
     # host, before the previous step's tokens are handed on.
     overlap: float = 0
+    # It is given each request's number and the request, which it may change, and names its group.
+    tenant: Callable[[int, Request], str | None] | None = None
     ranks: int = 1
     clock: str = "cuda"
     # The number of the first step, as in a folder whose older files were pruned.
@@ -205,6 +210,8 @@ class Simulation:
             sent_s = max(sent_s, arrival_s) + seconds * (number % every == every // 2)
             times_us = round(1e6 * arrival_s), round(1e6 * sent_s)
             self.all_requests.append(Request(name, times_us[0], prompt, output, times_us[1]))
+            if self.tenant:
+                self.all_requests[-1].group = self.tenant(number, self.all_requests[-1])
             if self.options and number % self.options[1] == 0:
                 self.all_requests[-1].options = self.options[0]
 
@@ -472,6 +479,7 @@ class Simulation:
             first_token_us=request.chunks_us[0] - start_us,
             first_step=request.first_step, first_token_step=request.first_token_step,
             preemptions=request.preemptions, blocked_by=self.blocked_by,
+            route="/v1/chat/completions", group=request.group,
             preempted_us=tuple((a - start_us, b - start_us) for a, b in request.preempted_us),
         )  # fmt: skip
 

@@ -16,7 +16,9 @@ from vllm_probe.agent.metrics.counters import Counters
 from vllm_probe.agent.metrics.engine import EngineMetrics
 from vllm_probe.agent.metrics.exposition import Reading, StateCollector
 from vllm_probe.agent.metrics.ledger import count_totals
-from vllm_probe.agent.segment import Segment
+from vllm_probe.agent.segment import Level, Segment
+from vllm_probe.analysis.read.paths import read_launch
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.record import Metadata, Record
 from vllm_probe.formats.rollup import encode_line
@@ -40,8 +42,9 @@ def replay(served):
     peers = SimpleNamespace(own=worker)
     rollups = SimpleNamespace(add=lambda series, rows: rollers[series].add(rows))
     outputs = SimpleNamespace(counters=counters, rollups=rollups)
+    slo = Flags.of_launch(read_launch(folder)).targets
     ledger, metrics = (
-        LiveLedger(engine.facts(), [worker], peers, outputs),
+        LiveLedger(engine.facts(), [worker], peers, outputs, lambda: [worker], slo),
         EngineMetrics(counters, engine.facts()),
     )
     ledger.read_flags(folder)
@@ -57,7 +60,11 @@ def replay(served):
     )
     steps = {batch: list(pairs) for batch, pairs in ended}
     for batch in range(BOOT_US // BATCH_US, 1 + max(*steps, *samples)):
-        ledger.add_arrivals(arrivals[batch])
+        ledger.add_requests(arrivals[batch])
+        for each in engine.deliveries:
+            if (each.monotonic_us + each.late_us) // BATCH_US == batch:
+                worker.segment.late.post(0, each.monotonic_us, each.late_us)
+                worker.segment.levels[Level.HANDED_ON_US] = each.monotonic_us
         for sample in samples[batch]:
             worker.segment.post(of_host_sample(sample, sample.monotonic_us))
         rollups.add(layout.HOST, samples[batch])

@@ -4,6 +4,7 @@ import random
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.test_one_answer import workload
@@ -11,12 +12,13 @@ from vllm_probe.agent.segment import Segment
 from vllm_probe.causes import diagnose
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats.delivery import Delivery
+from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.formats.totals import Totals
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.counting import count_deliveries, count_steps
 from vllm_probe.ledger.ledger import Ledger
-from vllm_probe.ledger.step import Arrival, Interruption, of_host_sample
+from vllm_probe.ledger.step import Interruption, of_host_sample
 
 SECOND = 1_000_000
 
@@ -27,13 +29,13 @@ def served(seed=0, **knobs):
     return engine
 
 
-def settle(engine, rows_at_once=10**9, arrival=Arrival.of, forwards=True):
+def settle(engine, rows_at_once=10**9, forwards=True, **changed):
     times_us = {
         r["forward_index"]: r["regions"]["step.execute"]["total_ms"] / 0.00095
         for r in engine.records
     }
     ledger, steps = Ledger(times_us.get if forwards else {}.get), []
-    ledger.add_arrivals(arrival(engine.request_row(each)) for each in engine.all_requests)
+    ledger.add_requests(replace(engine.request_row(r), **changed) for r in engine.all_requests)
     for sample in engine.samples:
         ledger.add_interruptions(of_host_sample(sample, sample.monotonic_us))
     for first in range(0, len(engine.rows), rows_at_once):
@@ -78,10 +80,14 @@ def rows_of(times_us, start_us=0, **fields):
         start_us += us
 
 
+def arrived(at_us, sent_us, queued_us):
+    return RequestRow("run", 0, "", 0, at_us, queued_us, 0, 9, 0, "", sent_us=sent_us)
+
+
 def settled(rows, arrivals=(), interruptions=(), forward_us=5000):
     ledger = Ledger(lambda step: forward_us)
     ledger.add_steps(rows)
-    ledger.add_arrivals(arrivals)
+    ledger.add_requests(arrivals)
     ledger.add_interruptions(interruptions)
     return ledger.settle()
 
@@ -107,31 +113,20 @@ def test_the_size_of_the_batches_does_not_change_the_result(seed):
 @pytest.mark.parametrize("is_told", [True, False])
 def test_the_tokenizers_time_is_the_api_servers(is_told):
     engine = served(**planted.HUGE_PROMPTS, **planted.LONG_PROMPTS)
-    steps = settle(
-        engine, arrival=lambda row: Arrival.of(row)._replace(**{} if is_told else {"sent_us": None})
-    )
+    steps = settle(engine, **{} if is_told else {"sent_us": None})
     true_s = sum(request.sent_us - request.arrival_us for request in engine.all_requests) / 1e6
     assert costs_s(steps)[parts.API_INPUT] == pytest.approx(true_s, rel=0.001 if is_told else 0.05)
 
 
 @pytest.mark.parametrize("is_told", [True, False])
 def test_a_wait_behind_a_frozen_step_is_not_the_api_servers(is_told):
-    steps = settle(
-        served(**planted.STOPPED_WORKER),
-        arrival=lambda row: Arrival.of(row)._replace(**{} if is_told else {"sent_us": None}),
-    )
+    steps = settle(served(**planted.STOPPED_WORKER), **{} if is_told else {"sent_us": None})
     assert parts.API_INPUT not in costs_s(steps)
 
 
 def test_a_request_that_an_idle_engine_did_not_take_is_unexplained():
     rows = [*rows_of([5000] * 50), *rows_of([5000] * 50, 9 * SECOND, step=lambda n: 150 + n)]
-    arrival = Arrival(
-        taken_us=9 * SECOND,
-        began_us=3 * SECOND,
-        sent_us=3 * SECOND + 900,
-        time_unix_us=0,
-        prompt_tokens=9,
-    )
+    arrival = arrived(3 * SECOND, 900, 6 * SECOND)
     assert costs_s(settled(rows, [arrival])) == pytest.approx({parts.NO_STEP: 6}, rel=0.001)
 
 
@@ -142,7 +137,7 @@ def test_a_wait_for_a_cpu_does_not_take_the_time_of_a_queue():
 
 def test_lost_rows_are_no_wait():
     rows = [*rows_of([5000] * 50), *rows_of([5000] * 50, 9 * SECOND, step=lambda n: 2000 + n)]
-    assert costs_s(settled(rows, [Arrival(3 * SECOND, 3 * SECOND, 3 * SECOND, 0, 9)])) == {}
+    assert costs_s(settled(rows, [arrived(3 * SECOND, 0, 0)])) == {}
 
 
 def test_a_slow_step_is_unexplained_where_the_workers_times_are_not_known():

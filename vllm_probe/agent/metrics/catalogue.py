@@ -24,6 +24,9 @@ SIZE_BANDS = ((8, "1-8"), (64, "9-64"), (512, "65-512"))
 LARGEST_SIZE = "513+"
 # Only an engine's first rank counts decode shapes.
 _SHAPES = 160
+MAX_ROUTES, MAX_ADAPTERS, MAX_VALUES = 12, 32, 32
+# Each kind also has a name for all further ones, and a route may be unknown.
+_GROUPS = MAX_ROUTES + MAX_ADAPTERS + MAX_VALUES + 4
 SHAPE_METRICS = tuple(f"decode_shape_{unit}_total" for unit in ("seconds", "forwards", "context"))
 
 
@@ -90,6 +93,19 @@ METRICS = {
     ),
     "evidence_total": Metric(
         "counter", "Sums that causes give as evidence, such as cached_tokens.", ("figure",), 64
+    ),
+    "slo_requests_total": Metric("counter", "Finished requests that were judged by the targets."),
+    "slo_missed_total": Metric(
+        "counter", "Those that missed a target, by the cause.", ("cause",), len(CAUSES) + 2
+    ),
+    "group_requests_total": Metric(
+        "counter", "Finished requests, by route, adapter or header.", ("by", "group"), _GROUPS
+    ),
+    "group_tokens_total": Metric(
+        "counter", "Their input and output tokens.", ("by", "group", "side"), 2 * _GROUPS
+    ),
+    "group_seconds_total": Metric(
+        "counter", "Their share of the steps' time.", ("by", "group", "side"), 2 * _GROUPS
     ),
     "startup_seconds": Metric("gauge", "The length of a phase of start-up.", ("phase",), 12),
     "freezes_total": Metric(

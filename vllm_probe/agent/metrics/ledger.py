@@ -7,6 +7,7 @@ from vllm_probe.causes import CAUSES, diagnose
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats.totals import Totals
 from vllm_probe.ledger.counting import count_steps
+from vllm_probe.ledger.finished import ORDINARY, UNKNOWN
 from vllm_probe.ledger.step import Step
 
 # Advice is for the last one to two periods of this length, as the alerts look back five minutes.
@@ -28,8 +29,24 @@ def count_totals(counters: Counters, totals: Totals, ranks: Ranks) -> None:
                 counters.add("delay_state_total", (cause, reason, figure), value / 1e6, ranks)
 
 
+def _count_finished(counters: Counters, totals: Totals, ranks: Ranks) -> None:
+    if judged := totals.met + sum(totals.missed.values()):
+        counters.add("slo_requests_total", (), judged, ranks)
+    for cause, requests in totals.missed.items():
+        counters.add("slo_missed_total", (cause,), requests, ranks)
+    for group, usage in totals.usage.items():
+        by, _, name = group.partition("/")
+        counters.add("group_requests_total", (by, name), usage.requests, ranks)
+        for side, tokens, us in (
+            ("input", usage.input_tokens, usage.input_us),
+            ("output", usage.output_tokens, usage.output_us),
+        ):
+            counters.add("group_tokens_total", (by, name, side), tokens, ranks)
+            counters.add("group_seconds_total", (by, name, side), us / 1e6, ranks)
+
+
 class LedgerMetrics:
-    def __init__(self, counters: Counters, dp_rank: int) -> None:
+    def __init__(self, counters: Counters, dp_rank: int, has_targets: bool) -> None:
         self._counters = counters
         self._ranks = None, None, dp_rank
         self._earlier, self._recent, self._since_us = Totals(), Totals(), 0
@@ -40,10 +57,15 @@ class LedgerMetrics:
         for name in ("delay_seconds_total", "freezes_total"):
             for kind in CAUSES:
                 counters.add(name, (kind,), 0, self._ranks)
+        if has_targets:
+            counters.add("slo_requests_total", (), 0, self._ranks)
+            for kind in (*CAUSES, ORDINARY, UNKNOWN):
+                counters.add("slo_missed_total", (kind,), 0, self._ranks)
 
     def count_steps(self, steps: list[Step], flags: Flags, are_last: bool) -> None:
         totals = count_steps(Totals(), steps)
         count_totals(self._counters, totals, self._ranks)
+        _count_finished(self._counters, totals, self._ranks)
         self._counters.add("step_seconds_total", (), totals.busy_us / 1e6, self._ranks)
         if (age_us := steps[-1].end_us - self._since_us) >= _PERIOD_US:
             self._earlier = self._recent if age_us < 2 * _PERIOD_US else Totals()

@@ -25,7 +25,9 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History, Part, as_selection
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.selection import ALL_TIME, Period, Selection
+from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.formats import layout
+from vllm_probe.formats.slo import Slo
 
 DEFAULT_THRESHOLD_PERCENT = 5.0
 
@@ -99,11 +101,13 @@ def compare(
     new: Part,
     threshold_percent: float,
     progress: Progress | None = None,
+    slo: Slo | None = None,
 ) -> Comparison:
-    parts = base, new
+    """Both sides are judged by `slo`, or else by the new run's targets, or else by the base's."""
+    parts, slo = (base, new), slo_of(new.inputs, slo) or slo_of(base.inputs, None)
     if any(part.reason or part.has_many_raw_records for part in parts):
         _check_apart(base, new)
-        before, after = map(Side.of_rollups, parts)
+        before, after = (Side.of_rollups(part, slo) for part in parts)
         sums, interval = [Sums.of_rollups(part.rollups) for part in parts], None
         notes = [
             "From rollups, tails are judged only for the whole forward, and only where listed."
@@ -113,6 +117,8 @@ def compare(
             load_part(database, part, progress, schema=side)
             for side, part in zip(SIDES, parts, strict=True)
         ]
+        for recording in recordings:
+            recording.slo = slo
         before, after = map(Side.of_records, parts, recordings)
         after = after.with_tested_advice(new, recordings[1])
         notes = find_steps(database)
@@ -150,8 +156,8 @@ def compare(
         differences(*facts) if all(facts) else None,
         check_prediction(base, new),
         felt_changes(before.latency, after.latency),
-        before,
-        after,
+        before.with_targets(),
+        after.with_targets(),
         notes,
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from vllm_probe.analysis.history import sections
+from vllm_probe.analysis.history.summary import met_in_rollups
 from vllm_probe.analysis.history.sums import RollupSums
 from vllm_probe.analysis.read.blind_spots import find_blind_spots
 from vllm_probe.analysis.read.database import Row
@@ -16,13 +17,14 @@ from vllm_probe.analysis.read.reader import findings_of, flags_of
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.rollup_reader import RollupReader
 from vllm_probe.analysis.simulate.advice import tested, worst_moment_us
-from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.summary.latency import Latency, measure_latency
 from vllm_probe.analysis.summary.scheduler import hit_share, measure_steps
 from vllm_probe.analysis.summary.scope import Scope, measure_scope
 from vllm_probe.analysis.summary.startup import StartupTimes, measure_startup
+from vllm_probe.analysis.summary.targets import Met, measure, with_targets
 from vllm_probe.causes import CAUSES
 from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.slo import Slo
 
 # The new host is busy if its workers waited for a CPU for this much more of their time.
 _BUSIER_SHARE = 0.1
@@ -39,6 +41,7 @@ class Side:
     not_recorded: list[str]
     prefix_hit_share: float | None
     startup: StartupTimes | None
+    slo: Met | None
 
     @classmethod
     def of_records(cls, part: Part, recording: Recording) -> "Side":
@@ -52,10 +55,11 @@ class Side:
             _not_recorded(part),
             hit_share(measure_steps(recording)),
             measure_startup(part.inputs),
+            measure(part.inputs, part.period, recording.slo, reader.totals),
         )
 
     @classmethod
-    def of_rollups(cls, part: Part) -> "Side":
+    def of_rollups(cls, part: Part, slo: Slo | None) -> "Side":
         totals = RollupSums(part.rollups, losses=part.losses)
         reader = RollupReader(part.rollups, flags_of(part.inputs))
         return cls(
@@ -68,12 +72,18 @@ class Side:
             _not_recorded(part),
             hit_share(totals.steps),
             measure_startup(part.inputs),
+            met_in_rollups(part, slo),
         )
 
     def with_tested_advice(self, part: Part, recording: Recording) -> "Side":
-        slo, around_us = slo_of(part.inputs, None), worst_moment_us(raw_reader(recording).totals)
-        found = tested(self.findings, part.inputs, part.period, slo, around_us)
+        if self.slo and self.slo.are_met:
+            return self
+        around_us = worst_moment_us(raw_reader(recording).totals)
+        found = tested(self.findings, part.inputs, part.period, recording.slo, around_us)
         return replace(self, findings=found)
+
+    def with_targets(self) -> "Side":
+        return replace(self, findings=with_targets(self.findings, self.slo))
 
     def is_busier_than(self, other: "Side") -> bool:
         least = max(CAUSES["host_contention"].share, (other.cpu_wait_share or 0) + _BUSIER_SHARE)

@@ -19,12 +19,15 @@ from vllm_probe.analysis.read.differences import (
 )
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.reader import findings_of
 from vllm_probe.analysis.read.recording import Progress
 from vllm_probe.analysis.read.rollup_reader import RollupReader
-from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.analysis.read.selection import ALL_TIME, Selection
 from vllm_probe.analysis.summary.latency import Waits
+from vllm_probe.analysis.summary.targets import Met, measure, with_targets
 from vllm_probe.causes.finding import Finding
+from vllm_probe.formats.slo import Slo
 from vllm_probe.wording import counted, iso_time
 
 _MAX_NAMED = 3
@@ -59,6 +62,7 @@ class Judged:
     group: int
     # What costs its requests most, as in `summary`.
     finding: Finding | None
+    slo: Met | None
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,13 @@ class Fleet:
 
 
 def judge_fleet(
-    paths: Sequence[str], selection: Selection, notes: list[str], progress: Progress | None
+    paths: Sequence[str],
+    selection: Selection,
+    notes: list[str],
+    progress: Progress | None,
+    slo: Slo | None = None,
 ) -> Fleet:
+    """Without `slo`, each replica is judged by the targets that it was started with."""
     history = History(paths)
     replicas, period = find_replicas(history, selection, notes, progress)
     failures = fleet_failures(history, period)
@@ -103,7 +112,7 @@ def judge_fleet(
     for number, (kind, members) in enumerate(
         sorted(by_kind.items(), key=lambda g: (-len(g[1]), str(g[0])))
     ):
-        rows += (own := _judge_group(members, number))
+        rows += (own := _judge_group(members, number, slo))
         judged = sum(row.slowdown_percent is not None for row in own)
         groups.append(Peers(*kind, len(own), judged, _describe_group(len(own), judged)))
     if not all(replica.totals.groups.have_sums for replica in replicas):
@@ -115,25 +124,41 @@ def judge_fleet(
         )
     lost = sum(bool(replica.totals.losses) for replica in replicas)
     sentences = [*describe_failures(failures), *_with_findings(_verdict(rows, groups), rows)]
+    if with_requests := [row.slo for row in rows if row.slo and row.slo.requests]:
+        meeting = sum(not met.are_missed for met in with_requests)
+        sentences.append(f"Replicas that meet their targets: {meeting} of {len(with_requests)}.")
     sentences += [f"{counted(lost, 'replica')} lost some data."] * bool(lost)
     return Fleet(" ".join(sentences), failures, rows, groups, notes)
 
 
-def _judge_group(members: list[Replica], number: int) -> list[Judged]:
+def _judge_group(members: list[Replica], number: int, slo: Slo | None) -> list[Judged]:
     standings = rank(members)
     usual = [each.replica for each in standings if each.is_usual]
     traffic = [measure_traffic(each.replica) for each in standings]
     typical = usual_traffic(traffic)
     return [
-        _row(each, _explain(each, usual), describe_traffic(own, typical), number)
+        _row(each, _explain(each, usual), describe_traffic(own, typical), number, slo)
         for each, own in zip(standings, traffic, strict=True)
     ]
 
 
-def _row(standing: Standing, causes: list[Cause], traffic: dict[str, str], group: int) -> Judged:
+def _row(
+    standing: Standing, causes: list[Cause], traffic: dict[str, str], group: int, slo: Slo | None
+) -> Judged:
     replica, change = standing.replica, standing.whole
     totals, period = replica.totals, replica.totals.period
     percent, low, high = percent_range(change.ratio, change.margin) if change else [None] * 3
+    reader = RollupReader(totals.rollups, replica.flags)
+    slo = slo or replica.flags.targets
+    met = measure(
+        Inputs(list(replica.folders)),
+        period or ALL_TIME,
+        slo,
+        reader.totals if slo == replica.flags.targets else None,
+        period.first_us if period else None,
+        (replica.run, replica.dp_rank),
+    )
+    found = with_targets(findings_of(reader), met)
     return Judged(
         replica.name,
         percent,
@@ -152,7 +177,8 @@ def _row(standing: Standing, causes: list[Cause], traffic: dict[str, str], group
         causes=causes,
         traffic=traffic,
         group=group,
-        finding=next(iter(findings_of(RollupReader(totals.rollups, replica.flags))), None),
+        finding=next((each for each in found if each.problem), None),
+        slo=met,
     )
 
 

@@ -41,6 +41,7 @@ class Replica:
     # With all of the launch's rollups, since a capture may be from before the period.
     captured: Captured
     flags: Flags
+    folders: Sequence[Path]
 
     @property
     def card(self) -> str | None:
@@ -185,7 +186,7 @@ def _engines(run: str, places: list[_Found], period: Period) -> list[Replica]:
         )
         flags = flags_of(Inputs(folders))
         replicas.append(
-            Replica(name, run, dp_rank, totals, first.launch, first.model, captured, flags)
+            Replica(name, run, dp_rank, totals, first.launch, first.model, captured, flags, folders)
         )
     return replicas
 

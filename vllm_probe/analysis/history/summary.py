@@ -71,9 +71,11 @@ def summarize_paths(
     """The summary, and the raw records that went into it."""
     history = History(paths)
     part = history.select(selection)
+    slo = slo_of(part.inputs, slo)
     if part.reason:
         recording = _load_recent(database, part)
         summary = _summarize_rollups(part, recording)
+        met = met_in_rollups(part, slo)
     else:
         try:
             recording = load_part(database, part, progress)
@@ -81,17 +83,23 @@ def summarize_paths(
             started = startup.section(part.inputs).findings
             sentences = (text for each in started for text in (each.text, each.advice) if text)
             raise NoRecordsError(" ".join([str(error), *sentences])) from None
+        recording.slo = slo
         summary = _with_fall_in_hits(summarize(recording, layers), recording)
-    slo = slo_of(part.inputs, slo)
-    held = extent(part.rollups) if part.reason else None
-    began_us = max(held.first_us, part.period.first_us) if held else None
-    met = targets.section(part.inputs, part.period, slo, began_us)
-    summary = replace(summary, trend=trend.section(history, part), targets=met)
-    if met.data.are_met or part.reason:
+        met = targets.measure(part.inputs, part.period, slo, raw_reader(recording).totals)
+    summary = replace(summary, trend=trend.section(history, part), targets=targets.section(met))
+    if (met and met.are_met) or part.reason:
         return summary, recording
     around_us = worst_moment_us(raw_reader(recording).totals)
     found = tested(summary.delays.findings, part.inputs, part.period, slo, around_us)
     return replace(summary, delays=replace(summary.delays, findings=found)), recording
+
+
+def met_in_rollups(part: Part, slo: Slo | None) -> targets.Met | None:
+    """Rollups count by the targets that the server had. Others need the requests' own rows."""
+    flags, held = flags_of(part.inputs), extent(part.rollups)
+    totals = RollupReader(part.rollups, flags).totals if slo and slo == flags.targets else None
+    began_us = max(held.first_us, part.period.first_us) if held else None
+    return targets.measure(part.inputs, part.period, slo, totals, began_us)
 
 
 def _with_fall_in_hits(summary: Summary, recording: Recording) -> Summary:

@@ -18,6 +18,8 @@ class MetricsReader:
         self.totals = totals = Totals(preemptions=round(counts.value("preemptions_total") or 0))
         totals.busy_us = 1e6 * (counts.value("step_seconds_total") or 0)
         totals.counts = counts.by_label("evidence_total")
+        totals.missed = {k: round(n) for k, n in counts.by_label("slo_missed_total").items() if n}
+        totals.met = round(counts.value("slo_requests_total") or 0) - sum(totals.missed.values())
         for part, seconds in counts.by_label("delay_reason_seconds_total").items():
             totals[part].us = 1e6 * seconds
         for name, value in counts.by_label("delay_state_total").items():

@@ -24,6 +24,8 @@ _TOTALS = {
     "delay_state_total": "cause/reason/figure",
     "evidence_total": "figure",
     "freezes_total": "cause",
+    "slo_requests_total": "",
+    "slo_missed_total": "cause",
     "queued_seconds_total": "limit",
     "preemptions_total": "",
     "output_tokens_total": "",

@@ -7,6 +7,7 @@ its `cause`, the prefill that it waited for (`held_tokens`), its `host_ms` and i
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import msgspec
@@ -18,13 +19,15 @@ from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.read.selection import Window
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.host import HostSample
+from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import SchedulerStep
 from vllm_probe.formats.totals import Totals
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.added import FIGURES, KEYS, REGIONS
 from vllm_probe.ledger.counting import count_deliveries, count_stalls, count_steps
 from vllm_probe.ledger.ledger import Ledger
-from vllm_probe.ledger.step import Arrival, Step, of_host_sample, of_stall
+from vllm_probe.ledger.requests import Requests
+from vllm_probe.ledger.step import Step, of_host_sample, of_stall
 from vllm_probe.wording import time_of_day
 
 _ROWS_AT_ONCE = 4096
@@ -58,6 +61,10 @@ SELECT engine_step, unnest({list(FIGURES)}) AS name,
     unnest([{", ".join(_KEYS + [f"1000 * regions['{name}'].total_ms" for name in REGIONS])}]) AS n
 FROM timed WHERE {_OF_ENGINE} AND tp_rank = 0 AND engine_step IS NOT NULL
     AND (layered OR coalesce({", ".join(_KEYS)}) IS NOT NULL)
+"""
+_REQUESTS = f"""
+SELECT * EXCLUDE (steady_us) REPLACE (monotonic_us + $offset_us AS monotonic_us) FROM all_requests
+WHERE {_OF_ENGINE} ORDER BY monotonic_us, is_sibling
 """
 _ENGINES = """
 SELECT run, dp_rank, bool_or(from_scheduler) AS from_scheduler,
@@ -186,8 +193,13 @@ def saved_engines(recording: Recording) -> list[SavedEngine]:
     return recording.database.read(SavedEngine, _ENGINES)
 
 
-def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[Step]]:
-    """Every step read of one engine, in order and on the steady clock."""
+def settled_steps(
+    recording: Recording, engine: SavedEngine, divides_all: bool = False
+) -> Iterator[list[Step]]:
+    """Every step read of one engine, in order and on the steady clock.
+
+    With `divides_all`, each of a step's finished requests has its parts.
+    """
     database, key = recording.database, _Key(engine.run, engine.dp_rank)
 
     @cache
@@ -196,7 +208,13 @@ def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[St
         return dict(database.connection.execute(sql, key._asdict()).fetchall())
 
     offset_us = engine.offset_us or 0
-    ledger = Ledger(lambda n: forwards_us().get(n), engine.first_step, engine.has_sums, offset_us)
+    ledger = Ledger(
+        lambda n: forwards_us().get(n),
+        engine.first_step,
+        engine.has_sums,
+        offset_us,
+        Requests(recording.slo, divides_all),
+    )
     samples = (
         f"SELECT * REPLACE (steady_us AS monotonic_us) FROM all_host_samples WHERE {_OF_ENGINE}"
     )
@@ -205,13 +223,12 @@ def settled_steps(recording: Recording, engine: SavedEngine) -> Iterator[list[St
     for stall in recording.stalls:
         if (stall.run, stall.process.dp_rank or 0) == key:
             ledger.add_interruptions(of_stall(stall, recording.steady_us(stall)))
-    arrivals = f"""
-        SELECT began_us + queued_us, began_us, began_us + sent_us, time_unix_us, prompt_tokens,
-            api_us
-        FROM (SELECT *, monotonic_us + {offset_us:d} AS began_us FROM all_requests)
-        WHERE {_OF_ENGINE} AND NOT is_sibling"""
-    found = database.connection.execute(arrivals, key._asdict()).fetchall()
-    ledger.add_arrivals(map(Arrival._make, found))
+    rows = database.connection.execute(_REQUESTS, key._asdict() | {"offset_us": offset_us})
+    while batch := rows.fetchmany(_ROWS_AT_ONCE):
+        ledger.add_requests(starmap(RequestRow, batch))
+    late = f"""SELECT monotonic_us + {offset_us:d}, late_us FROM all_deliveries
+        WHERE {_OF_ENGINE} ORDER BY ALL"""
+    ledger.requests.late.add(database.connection.execute(late, key._asdict()).fetchall())
     figures = f"FROM ({_FIGURES}) WHERE n > 0"
     ledger.add_figures(database.connection.execute(figures, key._asdict()).fetchall())
     # A connection of its own, so that other queries can run between its rows.

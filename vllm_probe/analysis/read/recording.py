@@ -33,6 +33,7 @@ from vllm_probe.formats.capture import MAX_SECONDS, CaptureAnswer
 from vllm_probe.formats.gpu import GpuSample
 from vllm_probe.formats.launch import Launch, Visibility
 from vllm_probe.formats.reading import NewerFormatError, UnreadableError, parse_saved, read_matching
+from vllm_probe.formats.slo import Slo
 from vllm_probe.formats.stall import Stall
 from vllm_probe.wording import iso_time
 
@@ -100,6 +101,8 @@ class Recording:
     logged_failures: list[Failure]
     # raw_reader.py keeps its result here.
     reader: object = None
+    # The targets that its requests are judged by. Set them before anything reads it.
+    slo: Slo | None = None
 
     @property
     def sampled(self) -> bool:

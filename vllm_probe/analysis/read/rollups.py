@@ -19,9 +19,10 @@ import msgspec
 from vllm_probe.analysis.read.blocks import Damage, read_blocks
 from vllm_probe.analysis.read.engine import read_saved_blocks
 from vllm_probe.analysis.read.errors import InputError
-from vllm_probe.analysis.read.paths import Inputs, newer_format
+from vllm_probe.analysis.read.paths import Inputs, newer_format, read_launch
 from vllm_probe.analysis.read.records import RecordFinder
 from vllm_probe.analysis.read.unsaved_steps import Files, settle
+from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
 from vllm_probe.formats.delivery import Delivery
 from vllm_probe.formats.gpu import GpuSample
@@ -31,6 +32,7 @@ from vllm_probe.formats.record import SCHEMA, Metadata, Record, Region
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.rollup import DAMAGED, NEWER, Rollup, Source, decode_lines
 from vllm_probe.formats.scheduler import SchedulerStep
+from vllm_probe.formats.slo import Slo
 from vllm_probe.formats.stall import Stall
 from vllm_probe.rollups.forwards import Forward, ForwardRoller, with_facts
 from vllm_probe.rollups.merging import counted_once
@@ -102,14 +104,14 @@ def _read_files(folder: Path) -> tuple[Saved, list[str]]:
 def completed(inputs: Inputs, folder: Path, saved: Saved) -> list[Rollup]:
     """The saved rollups, and those of the raw rows that they leave out."""
     rollups = [rollup for own in saved.values() for rollup in own]
-    raw = raw_files(inputs, folder)
+    raw, slo = raw_files(inputs, folder), Flags.of_launch(read_launch(folder)).targets
     for process, series in sorted(key for key in raw.keys() | saved.keys() if key[1] in _ROLLERS):
         own = saved.get((process, series), [])
         edges = [-1, *(edge for rollup in own for edge in (rollup.after, rollup.last)), math.inf]
         for number, (after, last) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
             if after == last:
                 continue
-            rollups += _roll_files(series, process, raw, int(after), last, own[:number][-1:])
+            rollups += _roll_files(series, process, raw, int(after), last, own[:number][-1:], slo)
     return rollups
 
 
@@ -154,7 +156,13 @@ def _written(path: Path) -> tuple[str, float]:
 
 
 def _roll_files(
-    series: str, process: str, raw: Files, after: int, last: float, before: list[Rollup]
+    series: str,
+    process: str,
+    raw: Files,
+    after: int,
+    last: float,
+    before: list[Rollup],
+    slo: Slo | None,
 ) -> list[Rollup]:
     """Roll up the rows above `after`, up to `last`. `before` has the rollup that ends there."""
     needed: list[Path] = []
@@ -180,7 +188,7 @@ def _roll_files(
                 rows = []
     # A folder may hold a copy of a file.
     if rows := sorted({row.step: row for row in rows}.values(), key=attrgetter("step")):
-        rolling.add(settle(rows, raw, parse_row))
+        rolling.add(settle(rows, raw, parse_row, slo))
     return rolling.finish()
 
 

@@ -1,6 +1,6 @@
 """A period's requests and settled steps as plain rows, from only the files that hold them."""
 
-from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -14,12 +14,11 @@ from vllm_probe.analysis.read.spans import Spans, ends_before
 from vllm_probe.analysis.read.unsaved_steps import settle
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
+from vllm_probe.ledger.finished import LateTokens
 from vllm_probe.ledger.step import Step
 
 # More take over three seconds and 300 MB to read.
 MAX_REQUESTS = 500_000
-# A step's tokens are stamped while it is handled, so at most this long before its end.
-_STAMPED_WITHIN_US = 2000
 _MAX_LENGTH_US = 10**12
 
 
@@ -64,22 +63,12 @@ def read_requests(inputs: Inputs, period: Period) -> list[RequestRow]:
         if len(found) >= MAX_REQUESTS:
             break
     later = Period(period.first_us, LAST_US)
-    late = sorted(
-        (row.run, row.dp_rank, row.monotonic_us, row.late_us)
-        for rows in _rows(inputs, layout.DELIVERIES, later)
-        for row in rows
-    )
-
-    def with_wait_us(row: RequestRow, after_us: int) -> int:
-        at_us = row.monotonic_us + after_us
-        number = bisect_right(late, (row.run, row.dp_rank, at_us + 1))
-        is_own = number and late[number - 1] >= (row.run, row.dp_rank, at_us - _STAMPED_WITHIN_US)
-        return after_us + (late[number - 1][3] if is_own else 0)
-
-    for row in found.values() if late else ():
-        row.first_token_us = row.first_token_us and with_wait_us(row, row.first_token_us)
-        row.end_us = max(with_wait_us(row, row.end_us), row.first_token_us or 0)
-    return sorted(found.values(), key=attrgetter("run", "monotonic_us"))
+    late: dict[tuple[str, int], LateTokens] = defaultdict(LateTokens)
+    deliveries = (row for rows in _rows(inputs, layout.DELIVERIES, later) for row in rows)
+    for each in sorted(deliveries, key=attrgetter("monotonic_us")):
+        late[each.run, each.dp_rank].add([(each.monotonic_us, each.late_us)])
+    felt = (late[row.run, row.dp_rank].added_to(row) for row in found.values())
+    return sorted(felt, key=attrgetter("run", "monotonic_us"))
 
 
 def read_steps(inputs: Inputs, period: Period) -> list[Step]:

@@ -12,6 +12,7 @@ from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.scheduler import FALL_IN_HITS
 from vllm_probe.analysis.summary.scope import describe
 from vllm_probe.analysis.summary.startup import NAMES, StartupTimes
+from vllm_probe.analysis.summary.targets import Met
 from vllm_probe.formats.record import is_per_layer
 from vllm_probe.wording import milliseconds, setting_value
 
@@ -28,6 +29,7 @@ _PARTS = {
 def show(result: Comparison) -> None:
     _show_failures_and_losses(result)
     _show_hits(result.base.prefix_hit_share, result.new.prefix_hit_share)
+    _show_targets(result.base.slo, result.new.slo)
     _show_latency(result.base, result.new)
     if result.prediction:
         _show_prediction(result.prediction)
@@ -125,6 +127,13 @@ def _show_hits(before: float | None, after: float | None) -> None:
     terminal.say()
 
 
+def _show_targets(base: Met | None, new: Met | None) -> None:
+    if base and new:
+        terminal.paragraph(f"Base: {base.text}")
+        terminal.paragraph(f"New: {new.text}", "bold red" if new.are_missed else None)
+        terminal.say()
+
+
 def show_startups(base: StartupTimes | None, new: StartupTimes | None) -> None:
     """Two periods of one launch have the same."""
     if base and new and base != new:
@@ -152,9 +161,9 @@ def _show_latency(base: Side, new: Side) -> None:
         for text in [*lines, ""]:
             terminal.line(text)
     for name, side in (("base", base), ("new", new)):
-        if side.findings:
+        if found := [finding for finding in side.findings if finding.kind != "slo"]:
             terminal.line(f"What held tokens up in the {name} run", "bold")
-            for finding in side.findings:
+            for finding in found:
                 terminal.paragraph(finding.text, prefix="- ")
                 if side is new and finding.advice:
                     terminal.paragraph(finding.advice, prefix="  ")

@@ -2,7 +2,7 @@
 
 from vllm_probe.analysis.fleet import Fleet, Judged, Peers
 from vllm_probe.analysis.render import terminal
-from vllm_probe.wording import counted, milliseconds, signed_percent, whole
+from vllm_probe.wording import counted, milliseconds, percent_below, signed_percent, whole
 
 _MAX_ROWS = 20
 _MAX_NAMED, _MAX_FINDINGS = 5, 2
@@ -25,11 +25,13 @@ def show(result: Fleet) -> None:
         for text in [*(cause.text for cause in row.causes), *row.traffic.values()]:
             terminal.paragraph(text, prefix="- ")
         terminal.paragraph(row.causes[0].advice, "bold", prefix="  ")
-    found = [(row.finding, row.name) for row in replicas if row.finding and not row.outlier]
-    for finding, name in sorted(found, key=lambda pair: -(pair[0].cost_s or 0))[:_MAX_FINDINGS]:
+    found = [(row.finding, row) for row in replicas if row.finding and not row.outlier]
+    for finding, row in sorted(found, key=lambda pair: -(pair[0].cost_s or 0))[:_MAX_FINDINGS]:
         terminal.say()
-        terminal.line(name, "bold")
+        terminal.line(row.name, "bold")
         terminal.paragraph(finding.text, prefix="- ")
+        if row.slo and row.slo.are_missed and finding.kind != "slo":
+            terminal.paragraph(row.slo.text, prefix="- ")
         terminal.paragraph(finding.advice or "", "bold", prefix="  ")
     if busy := [row for row in replicas if row.traffic and not row.outlier]:
         terminal.say()
@@ -51,20 +53,35 @@ def _show_group(group: Peers, rows: list[Judged]) -> None:
     kind = [group.model or "an unknown model", group.card, f"TP={group.tp_size}"]
     kind += [f"PP={group.pp_size}"] * (group.pp_size > 1)
     cut = f"; the slowest {_MAX_ROWS}" * (len(rows) > _MAX_ROWS)
+    has_targets = any(row.slo for row in rows)
     terminal.table(
         f"{counted(len(rows), 'replica')} of {', '.join(filter(None, kind))}{cut}",
-        ("replica", "same batches", "±", "token gap p50 ms", "forwards", ""),
+        (
+            "replica",
+            "same batches",
+            "±",
+            "token gap p50 ms",
+            "forwards",
+            *["met"] * has_targets,
+            "",
+        ),
         [
             (
                 row.name,
                 *_slowdown(row),
                 milliseconds(row.inter_token.p50_ms if row.inter_token else None),
                 whole(row.forwards),
+                *[_met(row)] * has_targets,
                 "outlier" if row.outlier else ", ".join(_REMARKS[key] for key in row.traffic),
             )
             for row in rows[:_MAX_ROWS]
         ],
     )
+
+
+def _met(row: Judged) -> str | None:
+    share = row.slo.met_share if row.slo else None
+    return None if share is None else percent_below(share)
 
 
 def _slowdown(row: Judged) -> tuple[str | None, str | None]:

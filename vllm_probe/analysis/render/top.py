@@ -25,7 +25,7 @@ _MAX_OTHERS = 5
 def screen(engines: list[Engine], width: int) -> list[Line]:
     lines = [
         (part, style)
-        for text, style in _verdict(engines)
+        for text, style in (*_verdict(engines), *_targets(engines))
         for part in terminal.wrap(_one_line(text), width) or [""]
     ]
     name_width = max(8, width - sum(_WIDTHS) - len(_WIDTHS))
@@ -68,10 +68,20 @@ def _verdict(engines: list[Engine]) -> Iterator[Line]:
         return
     if not all(engine.has_probe and not engine.note for engine in engines):
         yield "No problem shows, but see the note below.", "bold"
+    elif all(engine.met and engine.met.are_met for engine in engines):
+        yield "Healthy: the targets are met, so no restart is needed.", "bold green"
     elif any(engine.row and engine.row.had_work for engine in engines):
         yield "Healthy: nothing holds tokens up for long.", "bold green"
     else:
         yield "Idle: no request has been served in this period.", "bold"
+
+
+def _targets(engines: list[Engine]) -> Iterator[Line]:
+    """Of several engines, the one that meets them least."""
+    judged = [(each.met, each) for each in engines if each.met and each.met.requests]
+    for met, engine in sorted(judged, key=lambda pair: pair[0].met_share or 0)[:1]:
+        if all(finding.kind != "slo" for finding in engine.findings):
+            yield f"Lowest, on {engine.name}: " * (len(engines) > 1) + met.text, None
 
 
 def _row(name: str, cells: tuple[str, ...] | list[str], name_width: int) -> str:

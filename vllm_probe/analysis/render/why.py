@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vllm_probe.analysis.render import terminal
 from vllm_probe.analysis.why import Answer, Request
-from vllm_probe.analysis.why.parts import SUMS
+from vllm_probe.ledger.request_parts import SUMS
 from vllm_probe.wording import counted, duration, milliseconds, percent, whole
 
 _MAX_LISTED = 20

@@ -28,11 +28,7 @@ class Served(NamedTuple):
         return (self.total_us - self.first_token_us) / max(1, self.output_tokens - 1)
 
     def meets(self, slo: Slo) -> bool:
-        return (
-            self.first_token_us <= 1000 * slo.ttft
-            and self.per_token_us <= 1000 * slo.tpot
-            and self.total_us <= 1000 * slo.e2el
-        )
+        return max(slo.excess_us(self.first_token_us, self.total_us, self.output_tokens)) <= 0
 
 
 @dataclass

@@ -20,6 +20,7 @@ from vllm_probe.analysis.summary import (
     engine_time,
     estimate,
     gpus,
+    groups,
     incidents,
     latency,
     limits,
@@ -35,7 +36,7 @@ from vllm_probe.analysis.summary import (
     timer_lines,
 )
 from vllm_probe.analysis.summary.section import Section
-from vllm_probe.analysis.summary.targets import Targets, without_restart
+from vllm_probe.analysis.summary.targets import Targets, with_targets
 from vllm_probe.causes.finding import Finding
 from vllm_probe.wording import listed
 
@@ -44,8 +45,9 @@ FAILURES = ("crash", "stuck", "restarted")
 _FIRST = (*FAILURES, "not_recording", "unlike_runs")
 # The order of problems whose cost is not known, and then of plain facts. Other kinds come last.
 _ORDER = (
-    "lost_data", "all_reduce", "late_rank", "gpu", "trend", "bound", "slow_forward", "stalls",
-    "speculation", "padding", "time", "estimate", "regions", "near_limit", "visibility", "startup",
+    "lost_data", "all_reduce", "late_rank", "gpu", "trend", "groups", "bound", "slow_forward",
+    "stalls", "speculation", "padding", "time", "estimate", "regions", "near_limit", "visibility",
+    "startup",
 )  # fmt: skip
 _UNSEEN = {
     "queueing": "the queue",
@@ -85,6 +87,7 @@ class Summary:
     latency: Section[latency.Latency]
     targets: Section[Targets] = field(default_factory=lambda: Section(Targets()))
     delays: Section[delays.DelaysData]
+    groups: Section[groups.Groups]
     # history/trend.py makes it.
     trend: Section[Any] = field(default_factory=lambda: Section({"trend": None}))
     runs: Section[runs.Runs]
@@ -111,12 +114,7 @@ class Summary:
     @property
     def findings(self) -> list[Finding]:
         found = [finding for section in vars(self).values() for finding in section.findings]
-        if self.targets.data.are_met:
-            found = list(map(without_restart, found))
-        # A missed target is a problem of its own only where nothing explains it.
-        elif any(finding.problem and finding.kind != "slo" for finding in found):
-            found = [finding for finding in found if finding.kind != "slo"]
-        return sorted(found, key=urgency)
+        return sorted(with_targets(found, self.targets.data.slo), key=urgency)
 
     @property
     def problems(self) -> list[Finding]:
@@ -152,7 +150,7 @@ class Summary:
         if not (self.healthy and self.delays.data.delays):
             lacks = "has only some" if self.scope.data.sampled else "has none"
             return f"No problem shows, but this input {lacks} of the engine's steps."
-        if self.targets.data.are_met:
+        if (met := self.targets.data.slo) and met.are_met:
             return "Healthy: the server meets its targets, so it needs no restart."
         costs = self.delays.data.delays.cost_s
         if unseen := [name for kind, name in _UNSEEN.items() if costs[kind] is None]:
@@ -198,6 +196,7 @@ def summarize(recording: Recording, layers: int | None = None) -> Summary:
             latency=waits.result(),
             ranks=ranks.section(database, cards.data.gpus),
             delays=delays.section(raw_reader(recording)),
+            groups=groups.section(raw_reader(recording)),
             scheduler=scheduler.section(recording),
             engine_time=engine_time.section(recording),
             all_reduce=all_reduce.section(recording),

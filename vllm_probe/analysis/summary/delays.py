@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from vllm_probe.analysis.read.reader import Reader, findings_of
 from vllm_probe.analysis.summary.section import Section, Table
-from vllm_probe.causes import CAUSES, describe
+from vllm_probe.causes import CAUSES, FEATURES, describe
 from vllm_probe.causes.finding import Finding
 from vllm_probe.ledger import parts
 from vllm_probe.wording import duration, percent
@@ -39,7 +39,7 @@ def section(reader: Reader) -> Section[DelaysData]:
     if not totals.request_us:
         return Section(DelaysData(None), found)
     costs_us = {kind: totals.of(kind).us for kind, cause in CAUSES.items() if not cause.test}
-    unseen = {k for k, cause in CAUSES.items() if cause.needs_hook} - set(reader.flags.sees)
+    unseen = FEATURES.difference(reader.flags.sees)
     delays = Delays(
         round(totals.request_us / 1e6, 6),
         round(totals.of("ordinary").us / 1e6, 6),

@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 import msgspec
 
+from vllm_probe.analysis.read import engine as saved
 from vllm_probe.analysis.read.endpoint import Endpoint, ScrapeError
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.failures import Failure
+from vllm_probe.analysis.read.metrics_reader import MetricsReader
+from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.probe_metrics import Counts, Metrics, dropped, parse
-from vllm_probe.analysis.read.selection import Selection
+from vllm_probe.analysis.read.rows import read_requests
+from vllm_probe.analysis.read.selection import ALL_TIME, Selection
 from vllm_probe.analysis.read.stuck import STUCK_S, Stuck
 from vllm_probe.analysis.summary import from_metrics
 from vllm_probe.analysis.summary.incidents import failure_finding, stuck_finding
+from vllm_probe.analysis.summary.targets import Met, measure, with_targets
 from vllm_probe.analysis.top.history import History, Period
 from vllm_probe.analysis.top.row import Row
 from vllm_probe.analysis.vllm_stats import scrapes
@@ -26,12 +31,15 @@ from vllm_probe.analysis.vllm_stats.replica import Source
 from vllm_probe.analysis.vllm_stats.sources import identify
 from vllm_probe.causes.finding import Finding
 from vllm_probe.causes.flags import Flags
+from vllm_probe.formats.slo import Slo
 
 WINDOW_S = 30
 # Prometheus and a log have a reading only every 10 s or more. They are read again this often.
 LATELY, _AGAIN_S = Selection(since="3m"), 10
 _MAX_READERS = 32
 _API_SERVER = -1
+# A few requests that met their targets are no reason to hide what holds up the others.
+_FEWEST_TO_MEET = 20
 
 
 class Snapshot(NamedTuple):
@@ -43,6 +51,7 @@ class Snapshot(NamedTuple):
     stuck: Stuck | None = None
     running: bool = True
     failures: Sequence[Failure] = ()
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Engine:
     is_live: bool = False
     is_pooling: bool = False
     has_probe: bool = True
+    met: Met | None = None
 
 
 class Server:
@@ -66,6 +76,8 @@ class Server:
 
     def __init__(self, name: str, read: Callable[[], Snapshot | Source]) -> None:
         self.name = name
+        # In place of the targets that it was started with.
+        self.slo: Slo | None = None
         self._read = read
         self._histories: defaultdict[int | None, History] = defaultdict(lambda: History(WINDOW_S))
         self._pages: deque[tuple[float, scrapes.Page]] = deque()
@@ -144,6 +156,9 @@ class Server:
                 period = Period(shown[rank])
             flags = metrics.flags_of(period.counts, msgspec.to_builtins(snapshot.flags or Flags()))
             found = from_metrics.judge(period.counts, api_server, flags)
+            met = self._met(snapshot, period, flags, rank)
+            if met and (met.are_missed or met.requests >= _FEWEST_TO_MEET):
+                found = [each for each in with_targets(found, met) if each.problem]
             if snapshot.failures:
                 others = [finding for finding in found if finding.kind != "crash"]
                 # It is the whole server's, so only its first engine shows it.
@@ -160,10 +175,26 @@ class Server:
                 note = "has lost data, and `vllm-probe summary` says for which period"
             elif period.counts.value("request_seconds_total") is None:
                 note = "has no scheduler metrics of the probe's, so most causes cannot be seen"
+            elif self.slo and not met:
+                note = "was not started with these targets, so only its folder can show them"
             name = f"{self.name} DP{rank}" if len(shown) > 1 else self.name
             row = Row.of_probe(period, flags.is_pooling)
-            engines.append(Engine(name, row, found, note, snapshot.running, flags.is_pooling))
+            engines.append(
+                Engine(name, row, found, note, snapshot.running, flags.is_pooling, met=met)
+            )
         return engines
+
+    def _met(
+        self, snapshot: Snapshot, period: Period, flags: Flags, rank: int | None
+    ) -> Met | None:
+        if (slo := flags.targets) and self.slo in (None, slo):
+            return Met.of_totals(slo, MetricsReader(period.counts, Counts(), flags).totals)
+        if not (self.slo and snapshot.inputs):
+            return None
+        since_us = round(1e6 * (snapshot.time_s - WINDOW_S)) if snapshot.running else 0
+        own = ((each.run, rank) for each in saved.engines(snapshot.inputs) if each.dp_rank == rank)
+        lately = ALL_TIME._replace(first_us=since_us)
+        return measure(snapshot.inputs, lately, self.slo, None, engine=next(own, None))
 
     def _unread(self, reason: str) -> list[Engine]:
         return [Engine(self.name, note=f"cannot be read: {reason}")]

@@ -20,9 +20,9 @@ from vllm_probe.analysis.read.recording import load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period
 from vllm_probe.analysis.simulate.advice import SCHEDULING, tested
 from vllm_probe.analysis.simulate.targets import slo_of
-from vllm_probe.analysis.why.parts import SUMS, Spent, divide
+from vllm_probe.analysis.why.parts import Spent, divide
 from vllm_probe.analysis.why.search import Found, was_pruned
-from vllm_probe.causes import CAUSES, describe
+from vllm_probe.causes import CAUSES, FEATURES, describe
 from vllm_probe.causes.finding import Change, Finding
 from vllm_probe.causes.flags import Flags
 from vllm_probe.formats import layout
@@ -31,6 +31,8 @@ from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
 from vllm_probe.formats.totals import FREEZE_US, Totals, Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.counting import count_stalls, output_part
+from vllm_probe.ledger.finished import as_one
+from vllm_probe.ledger.request_parts import DELAYS, MAIN_SHARE, SUMS, main_cause
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 from vllm_probe.ledger.step import Step
 from vllm_probe.wording import (
@@ -44,9 +46,6 @@ from vllm_probe.wording import (
 
 _MAX_REQUESTS = 500
 _SHOWN = 3
-# Most of a long answer's time is decoding, however slow it felt. So a delay of this share and
-# length is its main cause, even if it is not the largest part.
-_MAIN_SHARE, _MAIN_MS = 0.2, 100
 _PAUSES = {"event_loop": "the API server's event loop was held", "gc": "garbage collection ran"}
 
 
@@ -166,20 +165,7 @@ def _each_once(rows: list[RequestRow]) -> Iterator[RequestRow]:
     siblings: dict[object, list[RequestRow]] = defaultdict(list)
     for row in rows:
         siblings[row.run, row.dp_rank, row.id, row.monotonic_us].append(row)
-    for own in siblings.values():
-        first, last = min(own, key=attrgetter("queued_us")), max(own, key=attrgetter("end_us"))
-        yield (
-            last
-            if last.output_tokens
-            else structs.replace(
-                first,
-                end_us=last.end_us,
-                first_token_us=last.first_token_us,
-                finish=last.finish,
-                prompt_tokens=sum(row.prompt_tokens for row in own),
-                cached_tokens=sum(row.cached_tokens for row in own),
-            )
-        )
+    return map(as_one, siblings.values())
 
 
 def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
@@ -240,19 +226,12 @@ def _request(
     whole = Totals()
     for totals in spent.totals.values():
         whole.merge(totals)
-    delays = [name for name in SUMS if name not in ("prefill", "decode")]
-    largest, delay = (max(names, key=parts_ms.__getitem__) for names in (SUMS, delays))
-    least_ms = max(_MAIN_MS, _MAIN_SHARE * total_ms)
-    main = delay if parts_ms[delay] >= least_ms else largest
-    # A feature's cost lies within several sums, prefill and decoding among them.
-    feature = max(CAUSES, key=lambda kind: whole.of(kind).us)
-    is_feature = CAUSES[feature].needs_hook and whole.of(feature).us >= 1000 * least_ms
-    if is_feature:
-        main = max(SUMS, key=lambda name: spent.totals[name].of(feature).us)
+    largest, delay = (max(names, key=parts_ms.__getitem__) for names in (SUMS, DELAYS))
+    main, feature = main_cause(spent.parts_us, FEATURES)
     frozen = [delay] * (1000 * parts_ms[delay] >= FREEZE_US)
     frozen += ["other"] * bool(other[output].freezes)
     causes = [_behind(name, spent, flags) for name in dict.fromkeys([main, largest, *frozen])]
-    if is_feature:
+    if feature and feature in FEATURES:
         whole.counts = spent.evidence.counts
         found = describe(CAUSES[feature], whole, flags)
         others = (each for each in causes[1:] if each.kind != feature)
@@ -286,7 +265,7 @@ def _behind(name: str, spent: Spent, flags: Flags) -> Behind:
     costs = {kind: totals.of(kind) for kind in CAUSES}
     kind = max(costs, key=lambda kind: (costs[kind].us, costs[kind].freezes))
     # A small delay within a sum that is mostly ordinary is nothing to act on.
-    if not (costs[kind].freezes or costs[kind].us > _MAIN_SHARE * totals.request_us):
+    if not (costs[kind].freezes or costs[kind].us > MAIN_SHARE * totals.request_us):
         return Behind(name, _longest(steps))
     finding = describe(CAUSES[kind], totals, flags)
     from_steps = name in ("other_prefills", "stalls") and not CAUSES[kind].needs_hook
