@@ -16,7 +16,6 @@ from vllm_probe.analysis.read.failures import Failure
 from vllm_probe.analysis.read.metrics_reader import MetricsReader
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.probe_metrics import Counts, Metrics, dropped, parse
-from vllm_probe.analysis.read.rows import read_requests
 from vllm_probe.analysis.read.selection import ALL_TIME, Selection
 from vllm_probe.analysis.read.stuck import STUCK_S, Stuck
 from vllm_probe.analysis.summary import from_metrics
