@@ -4,12 +4,14 @@
 vLLM 0.32 on the CPU, which scripts/test.sh installs, streams 8 requests at a time with every
 default feature of the probe. Its model only sleeps for 3 ms, so the steps come at a GPU's pace.
 With --model eager or compiled it runs SmolLM2 instead. With --features each request has sampling
-options and two samples, and the server a KV connector.
+options and two samples, and the server a KV connector. With --targets the probe has targets that
+every request misses, and groups the requests by a header.
 """
 
 import argparse
 import asyncio
 import json
+import random
 import sys
 import tempfile
 import time
@@ -40,6 +42,8 @@ def start_server(folder, options):
     # The log as it is from the 1,000th step on.
     variables["BI100_PROFILE_LOG_EVERY"] = 499
     variables["BI100_PROFILE_DETAIL_EVERY"] = options.detail_every
+    if options.targets:
+        variables |= {"BI100_PROFILE_SLO": "tpot:1", "BI100_PROFILE_GROUP_HEADER": "x-tenant"}
     flags = ("--max-num-seqs", options.streams)
     flags += CONNECTOR * options.features
     if options.model == "sleeping":
@@ -56,6 +60,7 @@ async def token_times_s(server, tokens, options):
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     writer.write(
         f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {API_KEY}\r\n"
+        f"X-Tenant: {random.randrange(8)}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     )
     times_s = []
@@ -149,6 +154,7 @@ def main():
         "--detail-every", type=int, help="1 or 0: time every forward's layers or none"
     )
     parser.add_argument("--features", action="store_true")
+    parser.add_argument("--targets", action="store_true")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as directory,

@@ -30,6 +30,7 @@ class Request:
     leave_after: int | None = None
     # More of the request's body, such as `top_p`.
     options: dict[str, object] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Client:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         own_id = uuid.uuid4().hex[:12]
         headers = {"Content-Type": "application/json", "X-Request-Id": own_id}
-        headers |= {"Authorization": f"Bearer {self.api_key}"}
+        headers |= {"Authorization": f"Bearer {self.api_key}", **request.headers}
         post = urllib.request.Request(
             f"{self.url}/v1/completions", json.dumps(body).encode(), headers
         )

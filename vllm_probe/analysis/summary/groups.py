@@ -99,7 +99,9 @@ def _largest(groups: list[Group], labels: dict[str, str]) -> list[Finding]:
     for by in _WITHOUT:
         if len(own := [group for group in groups if group.by == by]) > 1:
             shares = [f"{group.name} {group.share:.0%}" for group in own[:_NAMED]]
-            shares += [f"{len(own) - _NAMED} more"] * (len(own) > _NAMED)
+            shares += [f"the rest {sum(each.share for each in own[_NAMED:]):.0%}"] * bool(
+                own[_NAMED:]
+            )
             text = f"The engine's time by {labels.get(by, by)}: {listed(shares)}."
             return [Finding("groups", text, problem=False)]
     return []
