@@ -38,7 +38,76 @@ groups:
           rate(vllm_probe_delay_seconds_total[5m])
           / ignoring (cause) group_left () (rate(vllm_probe_request_seconds_total[5m]) > 0.05)
 
-      # Written by scripts/write_causes.py, from vllm_probe/causes.
+      # Written by scripts/write_causes.py, from vllm_probe/causes and formats/slo.py.
+      # A burn rate is the share of requests that missed the targets of BI100_PROFILE_SLO, over the
+      # 5% that may. The two windows of an alert are the SRE workbook's. Its rates
+      # are for a far smaller budget, so these are lower.
+      - record: vllm_probe:slo_burn_rate:1h
+        expr: |
+          round(
+            sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[1h]))
+            / (sum without (dp_rank, cause) (increase(vllm_probe_slo_requests_total[1h])) > 0)
+            / 0.05, 0.0001
+          )
+
+      - record: vllm_probe:slo_burn_rate:5m
+        expr: |
+          round(
+            sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[5m]))
+            / (sum without (dp_rank, cause) (increase(vllm_probe_slo_requests_total[5m])) > 0)
+            / 0.05, 0.0001
+          )
+
+      - record: vllm_probe:slo_burn_rate:6h
+        expr: |
+          round(
+            sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[6h]))
+            / (sum without (dp_rank, cause) (increase(vllm_probe_slo_requests_total[6h])) > 0)
+            / 0.05, 0.0001
+          )
+
+      - record: vllm_probe:slo_burn_rate:30m
+        expr: |
+          round(
+            sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[30m]))
+            / (sum without (dp_rank, cause) (increase(vllm_probe_slo_requests_total[30m])) > 0)
+            / 0.05, 0.0001
+          )
+
+      - alert: VllmTargetsFastBurn
+        expr: |
+          vllm_probe:slo_burn_rate:1h > 6
+          and vllm_probe:slo_burn_rate:5m > 6
+          and sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[1h])) >= 20
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }}: over 30% of the requests miss the targets."
+          description: >-
+            {{ with printf "topk(1, sum by (cause) (increase(vllm_probe_slo_missed_total{job=%q,instance=%q}[5m])))" $labels.job $labels.instance | query }}The most frequent cause is `{{ (first .).Labels.cause }}`. {{ end }}`vllm-probe summary --since 5m` has the evidence, and
+            `vllm-probe plan` the flags or the replicas that would meet the targets.
+
+      - alert: VllmTargetsSlowBurn
+        expr: |
+          vllm_probe:slo_burn_rate:6h > 1
+          and vllm_probe:slo_burn_rate:30m > 1
+          and sum without (dp_rank, cause) (increase(vllm_probe_slo_missed_total[6h])) >= 20
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }}: over 5% of the requests miss the targets."
+          description: >-
+            {{ with printf "topk(1, sum by (cause) (increase(vllm_probe_slo_missed_total{job=%q,instance=%q}[30m])))" $labels.job $labels.instance | query }}The most frequent cause is `{{ (first .).Labels.cause }}`. {{ end }}`vllm-probe summary --since 30m` has the evidence, and
+            `vllm-probe plan` the flags or the replicas that would meet the targets.
+
+      # While a server meets its targets, no cause alerts by its share and no flag is advised.
+      - record: vllm_probe:slo_met:5m
+        expr: |
+          sum without (dp_rank, cause) (increase(vllm_probe_slo_requests_total[5m])) >= 20
+          and vllm_probe:slo_burn_rate:5m <= 1
+
       # The finding that `summary` and `top` put first.
       - record: vllm_probe:first_finding:5m
         expr: |
@@ -63,164 +132,164 @@ groups:
           )
 
       - alert: VllmApiServerSlow
-        expr: vllm_probe:delay_share:rate5m{cause="api_server"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="api_server"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait in the API server, and not in the engine."
           description: >-
-            Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Raise --renderer-num-workers or --api-server-count, and refuse huge prompts.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmDataParallelWaits
-        expr: vllm_probe:delay_share:rate5m{cause="data_parallel"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="data_parallel"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Engines wait for a data-parallel peer's larger batch."
           description: >-
-            Cut prompts into shorter steps, and spread the load evenly.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Cut prompts into shorter steps, and spread the load evenly.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmEncoderWaits
-        expr: vllm_probe:delay_share:rate5m{cause="encoder"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="encoder"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait for images, video or audio to be encoded."
           description: >-
-            Send smaller media, serve them apart, or raise the encoder's budget.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Send smaller media, serve them apart, or raise the encoder's budget.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmEnginePauses
-        expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05
+        expr: vllm_probe:delay_share:rate5m{cause="gap"} > 0.05 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: The engine paused while requests were running."
           description: >-
-            Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Find what stopped the process.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmGrammarWaits
-        expr: vllm_probe:delay_share:rate5m{cause="grammar"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="grammar"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait for structured output's grammars."
           description: >-
-            Reuse and simplify schemas.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Reuse and simplify schemas.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmHostContention
-        expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15
+        expr: vllm_probe:delay_share:rate5m{cause="host_contention"} > 0.15 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Tokens are slow because the server waits for a CPU."
           description: >-
-            Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Raise the container's CPU limit, or move other work off the host.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmSlowKvTransfers
-        expr: vllm_probe:delay_share:rate5m{cause="kv_transfer"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="kv_transfer"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait for KV cache transfers."
           description: >-
-            Check the link and the other side's capacity.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Check the link and the other side's capacity.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmLoraWaits
-        expr: vllm_probe:delay_share:rate5m{cause="lora"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="lora"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait for their LoRA adapters."
           description: >-
-            Give the server a slot for each adapter in use.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Give the server a slot for each adapter in use.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmKvCacheTooSmall
-        expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05
+        expr: vllm_probe:delay_share:rate5m{cause="preemption"} > 0.05 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: The KV cache is too small for this load, so requests wait or freeze."
           description: >-
-            Change the flag that sets the size of this server's KV cache.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Change the flag that sets the size of this server's KV cache.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmPrefillInterference
-        expr: vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05
+        expr: vllm_probe:delay_share:rate5m{cause="prefill_interference"} > 0.05 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: New prompts hold up other requests' tokens."
           description: >-
-            Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Cut prompts into shorter steps, if shorter steps are faster on this hardware.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmPrefixCacheMisses
-        expr: vllm_probe:delay_share:rate5m{cause="prefix_cache"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="prefix_cache"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Prompts miss the prefix cache, so the same text is computed again."
           description: >-
-            Turn the cache on or enlarge it, or put the shared text first.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Turn the cache on or enlarge it, or put the shared text first.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmQueueing
-        expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="queueing"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests wait in the queue before they start."
           description: >-
-            Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Raise the limit that kept them out.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmCostlySampling
-        expr: vllm_probe:delay_share:rate5m{cause="sampling"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="sampling"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Some requests' sampling options slow the whole batch."
           description: >-
-            Leave those options out, or serve those requests apart.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Leave those options out, or serve those requests apart.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmSlowForwards
-        expr: vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05
+        expr: vllm_probe:delay_share:rate5m{cause="slow_forward"} > 0.05 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Some forwards take far longer than others of their size."
           description: >-
-            Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Warm the server up, or look at the stacks in `vllm-probe stalls`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmDraftsDoNotPay
-        expr: vllm_probe:delay_share:rate5m{cause="speculation"} > 0.1
+        expr: vllm_probe:delay_share:rate5m{cause="speculation"} > 0.1 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Speculative decoding makes tokens slower."
           description: >-
-            Draft fewer tokens, or none.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Draft fewer tokens, or none.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmUnexplainedDelay
-        expr: vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2
+        expr: vllm_probe:delay_share:rate5m{cause="unexplained"} > 0.2 unless on (job, instance) vllm_probe:slo_met:5m
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }}: Requests are slow, and the cause does not show."
           description: >-
-            Look at those moments in the server's log, and take a `vllm-probe capture`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            Look at those moments in the server's log, and take a `vllm-probe capture`.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
 
       - alert: VllmStreamFroze
         expr: vllm_probe:delay_share:rate5m > 0 and increase(vllm_probe_freezes_total[5m]) > 0
@@ -230,7 +299,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }}: a stream stopped for over a second, because of `{{ $labels.cause }}`."
           description: >-
-            It is over.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
+            It is over.{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} unless on (job, instance) vllm_probe:slo_met:5m" $labels.job $labels.instance $labels.dp_rank $labels.cause | query }} The flag is {{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the evidence, and tests the change.
       # End of what is written.
 
       - alert: VllmCrash

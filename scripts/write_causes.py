@@ -1,17 +1,29 @@
-"""Writes the alerts for the causes of slow requests, and the manual's table of them.
+"""Writes the alerts for the targets and the causes of slow requests, and the manual's causes.
 
-Run it after changing a file in vllm_probe/causes. A test fails until that is done.
+Run it after changing vllm_probe/causes or MET_SHARE. A test fails until that is done.
 """
 
 import re
 from pathlib import Path
 
 from vllm_probe.causes import CAUSES
+from vllm_probe.formats.slo import MET_SHARE
 
 ROOT = Path(__file__).parents[1]
 _SHARE = "vllm_probe:delay_share:rate5m"
+_BURN = "vllm_probe:slo_burn_rate"
+_MET = "vllm_probe:slo_met:5m"
+_UNLESS_MET = f"unless on (job, instance) {_MET}"
+# Fewer requests do not show that the targets are met, and fewer misses alert nobody.
+_ENOUGH = 20
+# A name, a severity, a burn rate, the long and the short window, and how long it must hold.
+_BURN_ALERTS = (
+    ("VllmTargetsFastBurn", "critical", 6, "1h", "5m", "5m"),
+    ("VllmTargetsSlowBurn", "warning", 1, "6h", "30m", "15m"),
+)
 _FLAG = (
-    '{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q}" $labels.job '
+    '{{ with printf "vllm_probe_advice_info{job=%q,instance=%q,dp_rank=%q,cause=%q} '
+    f'{_UNLESS_MET}" $labels.job '
     "$labels.instance $labels.dp_rank $labels.cause | query }} The flag is "
     "{{ (first .).Labels.flag }}, untested.{{ end }} `vllm-probe summary --since 10m` has the "
     "evidence, and tests the change."
@@ -32,6 +44,67 @@ def _alert(name, expr, wait, summary, cure):
 """
 
 
+def _count(name, window):
+    """Over a server's engines."""
+    return f"sum without (dp_rank, cause) (increase(vllm_probe_slo_{name}_total[{window}]))"
+
+
+def _burn_rate(window):
+    return f"""
+      - record: {_BURN}:{window}
+        expr: |
+          round(
+            {_count("missed", window)}
+            / ({_count("requests", window)} > 0)
+            / {1 - MET_SHARE:g}, 0.0001
+          )
+"""
+
+
+def _burn_alert(name, severity, rate, long, short, wait):
+    # The cause is not a label, because an alert starts afresh when a label changes.
+    cause = (
+        '{{ with printf "topk(1, sum by (cause) (increase(vllm_probe_slo_missed_total'
+        f'{{job=%q,instance=%q}}[{short}])))" $labels.job $labels.instance | query }}}}'
+        "The most frequent cause is `{{ (first .).Labels.cause }}`. {{ end }}"
+    )
+    share = f"{rate * (1 - MET_SHARE):.0%}"
+    return f"""
+      - alert: {name}
+        expr: |
+          {_BURN}:{long} > {rate}
+          and {_BURN}:{short} > {rate}
+          and {_count("missed", long)} >= {_ENOUGH}
+        for: {wait}
+        labels:
+          severity: {severity}
+        annotations:
+          summary: "{{{{ $labels.instance }}}}: over {share} of the requests miss the targets."
+          description: >-
+            {cause}`vllm-probe summary --since {short}` has the evidence, and
+            `vllm-probe plan` the flags or the replicas that would meet the targets.
+"""
+
+
+def targets():
+    head = f"""\
+      # A burn rate is the share of requests that missed the targets of BI100_PROFILE_SLO, over the
+      # {1 - MET_SHARE:.0%} that may. The two windows of an alert are the SRE workbook's. Its rates
+      # are for a far smaller budget, so these are lower.
+"""
+    windows = [window for alert in _BURN_ALERTS for window in alert[3:5]]
+    met = f"""
+      # While a server meets its targets, no cause alerts by its share and no flag is advised.
+      - record: {_MET}
+        expr: |
+          {_count("requests", "5m")} >= {_ENOUGH}
+          and {_BURN}:5m <= 1
+
+"""
+    each = [_burn_alert(*alert) for alert in _BURN_ALERTS]
+    return "".join([head, "".join(map(_burn_rate, windows)).lstrip("\n"), *each, met])
+
+
 def alerts():
     by_share = [cause for cause in CAUSES.values() if not cause.test]
     large = {cause.kind: f'{_SHARE}{{cause="{cause.kind}"}} > {cause.share}' for cause in by_share}
@@ -45,7 +118,10 @@ def alerts():
             {any_of}
           )
 """
-    each = [_alert(c.alert, large[c.kind], "5m", c.headline, c.cure) for c in by_share]
+    each = [
+        _alert(c.alert, f"{large[c.kind]} {_UNLESS_MET}", "5m", c.headline, c.cure)
+        for c in by_share
+    ]
     frozen = "a stream stopped for over a second, because of `{{ $labels.cause }}`."
     return "".join([first, *each, _alert("VllmStreamFroze", froze, "0m", frozen, "It is over")])
 
@@ -66,7 +142,7 @@ def written():
     between = re.compile(
         r"(Written by scripts/write_causes\.py[^\n]*\n).*?^([^\n]*End of what)", re.S | re.M
     )
-    for name, text in (("deploy/alerts.yaml", alerts()), ("docs/causes.md", table())):
+    for name, text in (("deploy/alerts.yaml", targets() + alerts()), ("docs/causes.md", table())):
         whole, count = between.subn(
             lambda m, text=text: m[1] + text + m[2], (ROOT / name).read_text()
         )

@@ -108,6 +108,8 @@ def test_a_callers_metadata_never_becomes_a_label():
 
 # An engine has these rows only for the causes that it has met.
 OF_DELAYS = ("delay_reason_seconds_total", "delay_state_total", "evidence_total", "advice_info")
+GROUPS = ("group_tokens_total", "group_requests_total", "group_seconds_total")
+TARGETS = ("slo_requests_total", "slo_missed_total")
 SHAPES = ("decode_shape_seconds_total", "decode_shape_forwards_total", "decode_shape_context_total")
 
 
@@ -153,15 +155,16 @@ def test_every_row_full_at_tp8_stays_under_3000_series_and_says_what_it_left_out
     assert regions == rows("region_forwards_total")
     assert len(regions) == 8 * len(values(text, "region_seconds_total", "region"))
     omitted = 8 * 12 - len(rows("events_total")) + 2 * (8 * 54 - len(regions))
-    for name in (*SHAPES, "startup_seconds", *OF_DELAYS):
+    for name in (*SHAPES, "startup_seconds", *GROUPS, *OF_DELAYS):
         omitted += METRICS[name].max_rows - len(rows(name))
     assert values(text, "omitted_series", "model_name") == {MODEL: omitted}
 
 
-def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_up_only_shapes():
+def tp8_without_faults(*leave_out):
+    """Its readings without the decode shapes, and with them."""
     faults = ("errors_total", "dropped_total", "crashes_total", "hangs_total", "gpu_lost")
     first, second, *_, engine, api_server = full_node(
-        (*faults, "not_recording", "forward_seconds", "startup_seconds", *OF_DELAYS)
+        (*faults, "not_recording", "forward_seconds", "startup_seconds", *OF_DELAYS, *leave_out)
     )
     with_shapes, others = (json.loads(worker.state)["metrics"] for worker in (first, second))
     shapes = [
@@ -169,12 +172,25 @@ def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_u
         for phase in ("prefill", "decode", "mixed")
         for size in ("1-8", "9-64", "65-512", "513+")
     ]
-    workers = node(8, *others, *shapes)
-    assert "omitted_series" not in scrape(*workers, engine, api_server)
-    text = scrape(*node(1, *with_shapes, *shapes), *workers[1:], engine, api_server)
+    readings = [*node(8, *others, *shapes), engine, api_server]
+    return readings, [*node(1, *with_shapes, *shapes), *readings[1:]]
+
+
+def test_a_tp8_server_without_faults_has_every_phase_size_and_region_and_gives_up_only_shapes():
+    without_shapes, with_shapes = tp8_without_faults(*GROUPS, *TARGETS)
+    assert "omitted_series" not in scrape(*without_shapes)
+    text = scrape(*with_shapes)
     assert len(values(text, "region_seconds_total", "region")) == 54
     assert len(values(text, "events_total", "counter")) == 12
     assert 0 < len(values(text, SHAPES[0], "tokens")) < METRICS[SHAPES[0]].max_rows
+
+
+def test_a_tp8_server_with_every_group_gives_up_counters_then_groups_and_no_region_or_miss():
+    text = scrape(*tp8_without_faults()[1])
+    assert not values(text, "events_total", "counter")
+    assert 0 < len(values(text, GROUPS[-1], "group")) < METRICS[GROUPS[-1]].max_rows
+    assert len(values(text, "region_seconds_total", "region")) == 54
+    assert len(values(text, "slo_missed_total", "cause")) == METRICS["slo_missed_total"].max_rows
 
 
 def test_the_edges_keep_the_first_releases_and_are_at_most_a_quarter_apart():

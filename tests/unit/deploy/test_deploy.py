@@ -1,16 +1,17 @@
 """deploy/, through the real promtool and kubectl."""
 
-import json
 import os
 import re
 import shutil
 import subprocess
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.serving import dashboard
 from tests.unit.analysis.replica_model import Replica, Traffic, slower
 from vllm_probe.agent.metrics.catalogue import METRICS, PREFIX, PROCESS_LABELS, SHAPE_METRICS
 from vllm_probe.agent.metrics.counters import Counters
@@ -19,19 +20,14 @@ from vllm_probe.analysis.summary.gpus import SLOWER_CLOCK_RATIO, THROTTLED_SHARE
 from vllm_probe.analysis.summary.late_rank import LATE_SHARE, MIN_LATE_MS
 from vllm_probe.causes import CAUSES
 from vllm_probe.formats import layout
+from vllm_probe.formats.slo import MET_SHARE
 from vllm_probe.settings import VARIABLES
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 ALERTS = DEPLOY / "alerts.yaml"
 FLEET = DEPLOY / "fleet-rules.yaml"
 RULES, FLEET_RULES = (yaml.safe_load(p.read_text())["groups"][0]["rules"] for p in (ALERTS, FLEET))
-QUERIES = {
-    (panel["title"], target["refId"]): re.sub(
-        r"\$\w+", ".*", target["expr"].replace("$__rate_interval", "5m")
-    )
-    for panel in json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
-    for target in panel.get("targets", [])
-}
+QUERIES = dashboard.queries(rate_interval="5m")
 
 
 def promtool(*arguments):
@@ -51,8 +47,11 @@ def series(name, values, rank=0, dp_rank=0, instance="a:8000", **labels):
     return {"series": PREFIX + name + labels, "values": values}
 
 
-def evaluate(tmp_path, inputs, checks):
-    """Each check is a minute, a query, and the value expected for each set of labels."""
+def evaluate(tmp_path, inputs, checks, alerts=()):
+    """Each check is a minute, a query, and the value expected for each set of labels.
+
+    `alerts` are promtool's own `alert_rule_test`.
+    """
     cases = [
         {
             "expr": query,
@@ -62,6 +61,7 @@ def evaluate(tmp_path, inputs, checks):
         for minute, query, expected in checks
     ]
     test = {"interval": "1m", "input_series": inputs, "promql_expr_test": cases}
+    test["alert_rule_test"] = list(alerts)
     path = tmp_path / "test.yaml"
     path.write_text(yaml.safe_dump({"rule_files": [str(ALERTS), str(FLEET)], "tests": [test]}))
     promtool("test", "rules", path)
@@ -130,6 +130,22 @@ def delayed(cause, share, request_s=600):
     ]
 
 
+def judged(requests, minutes=40, dp_rank=0, instance="a:8000", **missed):
+    """Requests a minute, and misses by cause. Each is a number, or a function of the minute."""
+
+    def counter(name, amount, **labels):
+        each = map(amount if callable(amount) else lambda _: amount, range(minutes))
+        values = " ".join(f"{total:f}" for total in accumulate(each, initial=0))
+        return series(name, values, "", dp_rank, instance, **labels)
+
+    return [
+        counter("slo_requests_total", requests),
+        *(counter("slo_missed_total", n, cause=c) for c, n in ({"unknown": 0} | missed).items()),
+    ]
+
+
+# Of 100 requests, so many may miss.
+BUDGET = round(100 * (1 - MET_SHARE))
 CAUSE_ALERTS = {kind: cause.alert for kind, cause in CAUSES.items() if not cause.test}
 
 
@@ -166,6 +182,8 @@ SCENARIOS = {
         [*delayed("gap", 0.001), series("freezes_total", "0x9 1x30", cause="gap")],
         {9: [], 10: [0], 20: []},
     ),
+    "a fast burn": ("VllmTargetsFastBurn", judged(100, queueing=50), {4: [], 8: [""]}),
+    "a slow burn": ("VllmTargetsSlowBurn", judged(100, queueing=10), {10: [], 20: [""]}),
     "a nearly idle server": ("VllmQueueing", delayed("queueing", 0.5, request_s=1), {20: []}),
     "no step": (
         "VllmEngineStuck",
