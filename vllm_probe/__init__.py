@@ -1,9 +1,10 @@
-"""Hand-placed timers. They work in any program, with or without vLLM or torch.
+"""Hand-placed timers, and `load` for notebooks. They work with or without vLLM or torch.
 
-While BI100_PROFILE is off they check nothing and import only the standard library.
+While BI100_PROFILE is off the timers check nothing and import only the standard library.
 """
 
 import functools as _functools
+import importlib as _importlib
 import inspect as _inspect
 import os as _os
 import typing as _t
@@ -13,8 +14,11 @@ from contextlib import nullcontext as _nullcontext
 from vllm_probe.timing import dynamo as _dynamo
 
 if _t.TYPE_CHECKING:
+    from datetime import datetime
+
     from vllm_probe.manual import Manual
 
+# `load` is too common a name for `import *` to bring.
 __all__ = [
     "bi100_profile_count",
     "bi100_profile_event_enabled",
@@ -106,3 +110,21 @@ def bi100_profile_transaction(function: _Function) -> _Function:
 
     is_async = _inspect.iscoroutinefunction(function)
     return _t.cast(_Function, async_transaction if is_async else transaction)
+
+
+def load(
+    path: "str | _os.PathLike[str]",
+    since: "str | datetime | None" = None,
+    until: "str | datetime | None" = None,
+    *,
+    slo: str | None = None,
+) -> _t.Any:
+    """Read a saved run: its `.summary()`, and the tables `.requests`, `.steps` and `.forwards`.
+
+    The arguments are those of `vllm-probe summary`. A time that has no zone is in UTC. Raises
+    FileNotFoundError, or ValueError for input that cannot be used.
+    """
+    # By name, as the adapters import this module and must not depend on the analysis.
+    return _importlib.import_module("vllm_probe.analysis.notebook").read_run(
+        path, since, until, slo
+    )

@@ -33,7 +33,7 @@ def functions():
     for module in map(
         importlib.import_module, ("vllm_probe", "vllm_probe.crash", "vllm_probe.nccl")
     ):
-        for name in module.__all__:
+        for name in module.__all__ + ["load"] * (module.__name__ == "vllm_probe"):
             where = f"{module.__name__}.{name}"
             parameters = inspect.signature(getattr(module, name)).parameters.values()
             required = [p.name for p in parameters if p.default is p.empty]
@@ -148,7 +148,7 @@ def returned_keys():
 def parquet_columns():
     done = probe_command("export", V1 / "stopped", "-o", "forwards.parquet")
     assert done.returncode == 0, done.stderr
-    for file in ("forwards.parquet", "forwards.regions.parquet"):
+    for file in sorted(Path().glob("forwards*.parquet")):
         for name, kind, *_ in duckdb.sql(f"DESCRIBE FROM '{file}'").fetchall():
             yield f"{file}: {name} {kind}"
 

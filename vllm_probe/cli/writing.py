@@ -1,17 +1,12 @@
 """`vllm-probe report`, `trace` and `export`: the commands that write a file."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from vllm_probe.analysis.render.output import check_output, deliver
 from vllm_probe.cli import console, reading
-
-if TYPE_CHECKING:
-    from vllm_probe.analysis.read.selection import Selection
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
@@ -75,10 +70,21 @@ def trace(
     until: reading.Until = None,
 ) -> None:
     """Write a timeline for Perfetto, with a track for each rank."""
+    from vllm_probe.analysis.history.summary import load_part
+    from vllm_probe.analysis.read.history import History
+    from vllm_probe.analysis.read.losses import describe_losses
     from vllm_probe.analysis.read.selection import Selection
     from vllm_probe.analysis.render.trace import write_trace
 
-    _write_raw(paths, Selection(phase, rank, since, until), write_trace, [output])
+    with reading.workspace() as (database, progress):
+        check_output(paths, output)
+        part = History(paths).select(Selection(phase, rank, since, until))
+        recording = load_part(database, part, progress)
+        recording.notes += describe_losses(recording.losses)
+        draft = database.scratch / "trace.json"
+        write_trace(recording, draft)
+        deliver(draft, output)
+    _done(recording.notes, output)
 
 
 def export(
@@ -88,45 +94,32 @@ def export(
     rank: reading.Rank = None,
     since: reading.Since = None,
     until: reading.Until = None,
+    slo: reading.Targets = None,
 ) -> None:
-    """Write the forwards to F.parquet, and their regions to F.regions.parquet.
+    """Write tables of the forwards, regions, requests and steps.
 
-    A name that ends in .csv gives both tables as CSV.
+    They go to F.parquet, F.regions.parquet, F.requests.parquet and F.steps.parquet.
+    A name that ends in .csv gives CSV.
     """
     from vllm_probe.analysis.read.selection import Selection
-    from vllm_probe.analysis.render.tables import write_tables
+    from vllm_probe.analysis.render.file_set import deliver_all
+    from vllm_probe.analysis.render.tables import NAMES, read_tables, write_table
 
-    write = partial(write_tables, as_csv=output.suffix.lower() == ".csv")
-    outputs = [output, output.with_name(f"{output.stem}.regions{output.suffix}")]
-    _write_raw(paths, Selection(phase, rank, since, until), write, outputs, verbatim=True)
-
-
-def _write_raw(
-    paths: list[str],
-    selection: "Selection",
-    write: Callable[..., None],
-    outputs: list[Path],
-    verbatim: bool = False,
-) -> None:
-    """`write` takes the raw records and a draft of each file. Rollups cannot serve it."""
-    from vllm_probe.analysis.history.summary import load_part
-    from vllm_probe.analysis.read.history import History
-    from vllm_probe.analysis.read.losses import describe_losses
-
+    selection = Selection(phase, rank, since, until)
+    outputs = [output, *(output.parent / f"{output.stem}.{n}{output.suffix}" for n in NAMES[1:])]
     with reading.workspace() as (database, progress):
-        for output in outputs:
-            check_output(paths, output)
-        part = History(paths).select(selection)
-        recording = load_part(database, part, progress, verbatim=verbatim)
-        recording.notes += describe_losses(recording.losses)
-        drafts = [database.scratch / f"draft-{number}" for number in range(len(outputs))]
-        write(recording, *drafts)
-        for draft, output in zip(drafts, outputs, strict=True):
-            deliver(draft, output)
-    _done(recording.notes, *outputs)
+        for each in outputs:
+            check_output(paths, each)
+        tables, notes = read_tables(database, paths, selection, reading.targets(slo), progress)
+        drafts = [database.scratch / f"draft-{name}" for name in NAMES]
+        for name, draft in zip(NAMES, drafts, strict=True):
+            write_table(tables[name], draft, as_csv=output.suffix.lower() == ".csv")
+        deliver_all(drafts, outputs)
+    _done(notes, *outputs)
 
 
 def _done(notes: list[str], *outputs: Path) -> None:
     for note in notes:
         console.warn(note)
-    console.line(f"Wrote {' and '.join(map(str, outputs))}.")
+    *others, last = map(str, outputs)
+    console.line(f"Wrote {', '.join(others)} and {last}." if others else f"Wrote {last}.")

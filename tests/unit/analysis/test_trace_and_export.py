@@ -120,12 +120,11 @@ def test_exported_columns_keep_their_names_types_and_places(tmp_path):
     )
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".CSV"])
-def test_a_name_that_ends_in_csv_gives_the_same_tables_as_csv(tmp_path, suffix):
-    folder = write_launch(tmp_path, serve(5, ranks=2))
+def test_a_name_that_ends_in_csv_gives_the_same_tables_as_csv(tmp_path):
+    folder, suffix = simulate(tmp_path, requests=2, ranks=2).folder, ".CSV"
     for ending in (suffix, ".parquet"):
         command("export", folder, "-o", tmp_path / f"a{ending}")
-    for name in ("a", "a.regions"):
+    for name in ("a", "a.regions", "a.requests", "a.steps"):
         parquet = duckdb.read_parquet(str(tmp_path / f"{name}.parquet"))
         with (tmp_path / f"{name}{suffix}").open(newline="") as file:
             header, *rows = csv.reader(file)
@@ -134,21 +133,34 @@ def test_a_name_that_ends_in_csv_gives_the_same_tables_as_csv(tmp_path, suffix):
         assert sorted(map(tuple, rows)) == sorted(texts)
 
 
-@pytest.mark.parametrize(
-    ("text", "marked"),
-    [
-        *((text, True) for text in ("=1+1", "+1", "-1", "@A1", "  =1", "\t1", "\uff1d1", "'a")),
-        *((text, False) for text in ("a=1", 'a","=1', "a\n=1", "模型")),
-    ],
-)
-def test_text_in_a_csv_is_no_formula(tmp_path, text, marked):
-    (record,) = serve(1)
-    record["metadata"]["host"] = text
-    record["regions"][text] = record["regions"].pop("layer.mlp")
-    command("export", write_jsonl(tmp_path / "a.jsonl", [record]), "-o", tmp_path / "a.csv")
-    for name, column in (("a.csv", "host"), ("a.regions.csv", "region")):
-        with (tmp_path / name).open(newline="", encoding="utf-8") as file:
-            assert "'" * marked + text in [row[column] for row in csv.DictReader(file)]
+TEXTS = [
+    *((text, True) for text in ("=1+1", "+1", "-1", "@A1", "  =1", "\t1", "\uff1d1", "'a")),
+    *((text, True) for text in ("\r1", "12e45", "007", "1/2", "TRUE")),
+    *((text, False) for text in ("a=1", 'a","=1', "a\n=1", "模型", "10.0.0.1", "12e4f")),
+]
+
+
+def test_text_stays_text_in_a_csv_and_is_exact_in_parquet(tmp_path):
+    texts = [text for text, _ in TEXTS]
+    folder = simulate(tmp_path, requests=len(texts), tenant=lambda n, _: texts[n]).folder
+    places = {"a": "host", "a.regions": "region", "a.requests": "group", "a.steps": "limit"}
+    for path in (*folder.glob("records-*"), *folder.glob("scheduler-*")):
+        rows = list(map(json.loads, path.read_text().splitlines()))
+        for row, text in zip(rows, texts, strict=False):
+            if "regions" in row:
+                row["metadata"]["host"] = text
+                row["regions"][text] = next(iter(row["regions"].values()))
+            else:
+                row["limit"] = text
+        write_jsonl(path, rows)
+    for suffix in ("csv", "parquet"):
+        command("export", folder, "-o", tmp_path / f"a.{suffix}")
+    for name, column in places.items():
+        with (tmp_path / f"{name}.csv").open(newline="", encoding="utf-8") as file:
+            cells = {row[column] for row in csv.DictReader(file)}
+        assert cells >= {"'" * marked + text for text, marked in TEXTS}
+        table = duckdb.read_parquet(str(tmp_path / f"{name}.parquet"))
+        assert {text for (text,) in table.select(f'"{column}"').fetchall()} >= set(texts)
 
 
 STATE = ("running", "waiting", "kv_usage", "preemptions")
