@@ -10,11 +10,22 @@ from itertools import cycle
 import pytest
 
 from scripts.paced import paced_server, send, traffic
+from tests.serving import dashboard
+from tests.serving.prometheus import scraping
 from tests.serving.server import API_KEY, SMOLLM, probe_command, probe_json, until, vllm_environment
 from vllm_probe.agent.metrics.catalogue import MAX_VALUES
 
 TARGETS = "ttft:300", "tpot:40"
 BENCHED = 100
+# They need a GPU, several ranks or replicas, or trouble that this server does not have.
+MAY_BE_EMPTY = {
+    "SM clock", "Throttled and lost GPUs", "Temperature", "Power", "Device memory",
+    "ECC errors since the driver loaded", "Time in all-reduce per forward",
+    "Start-up all-reduce bus bandwidth", "Slower than its peers, on batches of the same size",
+    "Failures since start", "Items dropped since start", "Its own faults since start",
+    "Time lost to stalls", "Time lost to features, by reason",
+    "Prompt tokens that could have hit, by reason",
+}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +85,7 @@ def test_the_share_within_the_targets_is_vllms_goodput(server, tmp_path):
         assert len(list(csv.DictReader(file))) == BENCHED
 
 
-def test_two_tenants_and_a_flood_of_others(server):
+def test_tenants_show_in_the_summary_the_metrics_and_the_dashboard(server, tmp_path):
     # They keep the batch full, so that a token costs the same for both.
     load = [
         replace(each, output_tokens=tokens, headers={"X-Tenant": tenant})
@@ -83,8 +94,10 @@ def test_two_tenants_and_a_flood_of_others(server):
         )
     ]
     before = settled(server)
-    replies, period = send(server, load)
-    requests, missed = (b - a for a, b in zip(before, settled(server), strict=True))
+    with scraping([server.port], tmp_path, *dashboard.RULE_FILES) as prometheus:
+        replies, period = send(server, load)
+        requests, missed = (b - a for a, b in zip(before, settled(server), strict=True))
+        until(lambda: set(dashboard.empty_panels(prometheus)) <= MAY_BE_EMPTY, 30, "full dashboard")
     summary = probe_json("summary", server.folder, *period)
     seconds = {each["name"]: each["engine_s"] for each in summary["groups"]}
     print(f"Engine seconds: {seconds}")

@@ -43,9 +43,7 @@ _OPTIONAL = (
     SHAPE_METRICS,
     ("startup_seconds",),
     ("events_total",),
-    ("group_tokens_total",),
-    ("group_requests_total",),
-    ("group_seconds_total",),
+    ("group_tokens_total", "group_requests_total", "group_seconds_total"),
     ("region_seconds_total", "region_forwards_total"),
     ("evidence_total",),
     ("delay_state_total",),
@@ -275,9 +273,11 @@ def _trim(rows: Rows, most_series: int) -> None:
         for name in names:
             for labels in rows.get(name, ()):
                 alike[labels[len(PROCESS_LABELS) :]].append((name, labels))
+        # Routes go last, as sums over all requests are made from them.
+        keys = sorted(alike, key=lambda key: key[:1] != ("route",))
         # One series is kept free for the gauge below.
-        while alike and series - omitted >= most_series:
-            for name, labels in alike.popitem()[1]:
+        while keys and series - omitted >= most_series:
+            for name, labels in alike[keys.pop()]:
                 del rows[name][labels]
                 omitted, model_name = omitted + 1, labels[0]
     rows["omitted_series"] = {(model_name, *_NO_RANKS): omitted}
