@@ -121,12 +121,18 @@ def _wrap_main_loop(config: Any, main_loop: Call) -> Call:
                 stages = api_stages.wrappers(config)
                 apply_each(each for each in stages if installed.is_loaded(each[0]))
             apply_each(outputs.WRAPPERS)
+            with agent.features.traces:
+                observability = getattr(config, "observability_config", None)
+                if getattr(observability, "otlp_traces_endpoint", None):
+                    agent.start_tracing()
         watch = agent.features.event_loop.run(partial(_watch_loop, agent, server.config))
         try:
             return await main_loop(server, *args, **kwargs)
         finally:
             if watch:
                 watch.stop()
+            # Where there are several API servers, it is their parent that stops the engines.
+            agent.finish_spans()
             # These have no later place to mark a stop. After a death, that is left to be reported.
             if (is_v0() or why_unsupported()) and not agent.peers.dead():
                 with agent.orderly_stop({}):

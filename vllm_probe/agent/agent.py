@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_probe.agent import inbox
 from vllm_probe.agent.blind_spots import BlindSpots, MissingError
@@ -50,6 +50,9 @@ from vllm_probe.redact.messages import describe_error
 from vllm_probe.redact.redactor import redact_secrets, redact_value, remember_secrets
 from vllm_probe.settings import Settings, unknown_variable_warnings
 from vllm_probe.timing.clocks import Clock
+
+if TYPE_CHECKING:
+    from vllm_probe.agent.spans import RequestSpans
 
 # A scrape waits this long for the state files of processes that have no shared memory.
 _SCRAPE_DISK_S = 0.05
@@ -126,6 +129,8 @@ class Agent:
         self.exporter: Exporter | None = None
         # Only a process with a scheduler has one. With one GPU that is the worker's.
         self.engine: EngineExporter | None = None
+        # Only an API server with vLLM's tracing on has them.
+        self.spans: RequestSpans | None = None
 
         self._faulty: set[str] = set()
         self._saved_readings: dict[int, Reading] = {}
@@ -214,6 +219,26 @@ class Agent:
             self.peers.own.segment.stamp(Stamp.BECAME_ENGINE)
         return self.engine
 
+    def start_tracing(self) -> None:
+        """Add requests' parts to the traces of the provider that vLLM has set, if it has."""
+        from vllm_probe.agent.spans import RequestSpans, vllms_provider
+
+        if self.spans is None and (provider := vllms_provider()):
+            feature, peers = self.features.traces, self.peers
+            self.spans = RequestSpans(
+                provider, peers.members, self.counters, feature, self.threads, self.thread.wake
+            )
+            self.thread.add_first_task(feature, self.spans.run)
+            provider.add_span_processor(self.spans)
+            peers.own.segment.levels[Level.WANTS_PARTS] = 1
+
+    def finish_spans(self) -> None:
+        """At a stop: make the spans whose parts have been posted, and wait for that."""
+        if self.spans:
+            with self.features.traces:
+                self.thread.call(self.features.traces, self.spans.export)
+                self.spans.wait_until_made()
+
     def announce(self) -> None:
         """Publish a change to `identity` at once, since the process may die in its next step."""
         self.thread.call(self.features.state, self.state.publish_and_save)
@@ -253,6 +278,8 @@ class Agent:
                 self._mark_stop()
             evidence = self.thread.call(features.watchdog, self.hangs.before_stop)
             peers.wait_until_saved(peers.members())
+        # The engines have now posted their last requests' parts.
+        self.finish_spans()
         try:
             yield
         finally:

@@ -20,6 +20,7 @@ from vllm_probe.agent.ledger import LiveLedger
 from vllm_probe.agent.metrics.engine import EngineMetrics
 from vllm_probe.agent.outputs import Outputs, encode_lines
 from vllm_probe.agent.peers import Member, Peers
+from vllm_probe.agent.posted_parts import PartsPoster
 from vllm_probe.agent.prefix_misses import PrefixMisses, Prompt
 from vllm_probe.agent.prefixes import Hashes, SharedPrefixes
 from vllm_probe.agent.segment import Level, Stamp
@@ -90,6 +91,9 @@ class EngineExporter:
         self._metrics = EngineMetrics(outputs.counters, engine)
         self._ledger = LiveLedger(engine, workers, peers, outputs, self.posted.members, slo)
         self._groups = PostedGroups(self.posted.members)
+        self._parts = PartsPoster(peers.own.segment.parts, outputs.counters)
+        # Whether an API server on this host traces requests. None until the first has come.
+        self._is_traced: bool | None = None
         self._arrivals: deque[tuple[RequestRow, float, int]] = deque(maxlen=_MAX_QUEUED)
         self._steps: deque[SchedulerStep] = deque()
         # In the order in which they happened. None is a reset of the prefix cache.
@@ -167,7 +171,9 @@ class EngineExporter:
         feature = self._features.ledger
         # While a step is under way, the ledger waits for it.
         now_us = self._last_end_us if self._levels[_AWAITED] else time.perf_counter_ns() // 1000
-        feature.run(partial(self._ledger.settle, math.inf if everything else now_us))
+        finished = feature.run(partial(self._ledger.settle, math.inf if everything else now_us))
+        if finished and self._is_traced:
+            self._features.traces.run(partial(self._parts.post, finished))
         if not feature.on:
             # Without it no reader takes the engine for healthy.
             self._outputs.counters.set("request_seconds_total", (), None, self._metrics.ranks)
@@ -200,6 +206,13 @@ class EngineExporter:
         self._exported_us = time.time_ns() // 1000
 
     def _add_arrivals(self, arrivals: list[tuple[RequestRow, float, int]]) -> None:
+        if self._is_traced is None:
+            members = self.posted.members()
+            self._is_traced = any(each.segment.levels[Level.WANTS_PARTS] for each in members)
+            if self._is_traced:
+                self._ledger.divide_all()
+        if self._is_traced:
+            self._features.traces.run(partial(self._parts.expect, (each[:2] for each in arrivals)))
         self._groups.read()
         for row, arrival_s, stamp_us in arrivals:
             self.posted.fill_in(row, arrival_s, stamp_us)

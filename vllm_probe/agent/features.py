@@ -77,6 +77,7 @@ class Features:
         self.stalls = Feature("stalls", report)
         self.event_loop = Feature("event_loop", report)
         self.deliveries = Feature("deliveries", report)
+        self.traces = Feature("traces", report)
         self.slow_forward = Feature("slow_forward", report)
         self.gpu = Feature("gpu", report)
         self.allocator = Feature("allocator", report)

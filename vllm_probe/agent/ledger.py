@@ -17,6 +17,7 @@ from vllm_probe.formats.reading import UnreadableError, read_saved
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.scheduler import Engine, SchedulerStep
 from vllm_probe.formats.slo import Slo
+from vllm_probe.ledger.finished import Finished
 from vllm_probe.ledger.ledger import Ledger
 from vllm_probe.ledger.requests import Requests
 from vllm_probe.ledger.shares import KNOWN_AHEAD_US
@@ -45,6 +46,7 @@ class LiveLedger:
         self._members = members
         self._engine = engine
         self._workers = workers
+        self._slo = slo
         self._rollups = outputs.rollups
         self._ledger = Ledger(self._forward_us, requests=Requests(slo))
         self._metrics = LedgerMetrics(outputs.counters, engine.dp_rank, slo is not None)
@@ -67,6 +69,10 @@ class LiveLedger:
                 launch = read_saved(Launch, folder / layout.LAUNCH)
                 self._flags = Flags.of_launch(launch, self._engine)
 
+    def divide_all(self) -> None:
+        """Give every finished request its parts. Call it before the first request is added."""
+        self._ledger.requests = Requests(self._slo, divides_all=True)
+
     def add_steps(self, rows: list[SchedulerStep]) -> None:
         self._ledger.add_steps(rows)
 
@@ -77,10 +83,10 @@ class LiveLedger:
         if self._ledger.requests.needs_parts:
             self._undelivered += (r.monotonic_us + r.end_us for r in ended if r.finish != "abort")
 
-    def settle(self, now_us: float) -> None:
+    def settle(self, now_us: float) -> list[Finished]:
         """Every step that ended before this moment must have been added."""
         if self.is_empty:
-            return
+            return []
         for segment, read in self._read.items():
             self._read[segment], interruptions = segment.interruptions_after(read)
             self._ledger.add_interruptions(interruptions)
@@ -93,6 +99,7 @@ class LiveLedger:
         if steps := self._ledger.settle(now_us - _POSTED_WITHIN_US):
             self._rollups.add(layout.SCHEDULER, steps)
             self._metrics.count_steps(steps, self._flags, self.is_empty)
+        return [done for step in steps if step.finished for done in step.finished]
 
     def _read_deliveries(self, now_us: float) -> float:
         """Returns how far the ledger may go: a request is judged once its last token is out."""

@@ -16,6 +16,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from vllm_probe.ledger.added import FIGURES, Figure
+from vllm_probe.ledger.request_parts import SUMS
 from vllm_probe.ledger.step import Interruption
 from vllm_probe.timing.ring import RING_BYTES, Ring
 
@@ -45,6 +46,8 @@ class Level(IntEnum):
     ENGINE_DP_RANK = 2
     # When an engine had the tokens ready that this API server handed on last.
     HANDED_ON_US = 3
+    # 1 in an API server that adds requests' parts to vLLM's traces.
+    WANTS_PARTS = 4
 
 
 # A sequence number, the length, and the checksum.
@@ -64,7 +67,10 @@ MAX_NAME_BYTES = 48
 _NAMES, _LATE = struct.Struct(f"<d{MAX_NAME_BYTES}s{MAX_NAME_BYTES}s"), struct.Struct("<qqq")
 _NAMES_AT = _API_AT + 8 * 16_381
 _LATE_AT = _NAMES_AT + 8 + 1024 * _NAMES.size
-_SLOTS_AT = _LATE_AT + 8 + 1024 * _LATE.size
+# A finished request, as agent/posted_parts.py has it.
+_PARTS = struct.Struct(f"<qqibb24s24s{len(SUMS)}q")
+_PARTS_AT = _LATE_AT + 8 + 1024 * _LATE.size
+_SLOTS_AT = _PARTS_AT + 8 + 2048 * _PARTS.size
 MAX_STATE_BYTES = _SLOT_BYTES - _SLOT_HEADER.size
 SEGMENT_BYTES = _SLOTS_AT + 2 * _SLOT_BYTES
 
@@ -120,7 +126,9 @@ class Segment:
         self.api_us = Times(memoryview(memory)[_API_AT:_NAMES_AT].cast("q"))
         # An API server's event loop posts these, for the engines.
         self.names = Posts(memoryview(memory)[_NAMES_AT:_LATE_AT], _NAMES)
-        self.late = Posts(memoryview(memory)[_LATE_AT:_SLOTS_AT], _LATE)
+        self.late = Posts(memoryview(memory)[_LATE_AT:_PARTS_AT], _LATE)
+        # An engine posts these, for the API servers.
+        self.parts = Posts(memoryview(memory)[_PARTS_AT:_SLOTS_AT], _PARTS)
         self._interruptions = Posts(
             memoryview(memory)[_INTERRUPTIONS_AT:_FIGURES_AT], _INTERRUPTION
         )
