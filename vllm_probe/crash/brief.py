@@ -13,6 +13,7 @@ from vllm_probe.crash.diagnosis import diagnose_bundle
 from vllm_probe.crash.origin import origin_of, spelled
 from vllm_probe.redact.redactor import redact_secrets
 from vllm_probe.stacks import shorten
+from vllm_probe.wording import counted
 
 # It comes before JSON in the log. `explain` reads that, so that the sentences are free to change.
 FAILURE_TAG = "[VLLM_PROBE_FAILURE] "
@@ -160,7 +161,7 @@ def describe_batch(batch: dict[str, Any]) -> str:
     parts = [f"step {batch['step']}", batch["phase"]]
     # The counts are None if the batch could not be read.
     if batch.get("requests") is not None:
-        parts.append(f"{batch['requests']} requests")
+        parts.append(counted(batch["requests"], "request"))
     prefill, decode = batch.get("prefill_tokens"), batch.get("decode_tokens")
     if prefill is not None and decode is not None:
         parts.append(f"{prefill} prefill and {decode} decode tokens")

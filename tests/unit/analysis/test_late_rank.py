@@ -54,6 +54,14 @@ def test_the_layer_is_named_where_layers_are_timed(judge):
     assert (verdict["region"], verdict["layer"]) == ("layer.mlp", "L3.mlp")
 
 
+@pytest.mark.parametrize(("plant", "on_host"), [(late_start(1), True), (slow_mlp(1), False)])
+def test_the_advice_is_about_where_the_time_is_lost(tmp_path, plant, on_host):
+    result = summary(write_jsonl(tmp_path / "a.jsonl", serve(60, ranks=2, plant=plant)))
+    (advice,) = (each["advice"] for each in result["findings"] if each["kind"] == "late_rank")
+    assert result["lateness"]["on_host"] is on_host
+    assert ("GPU" in advice) is not on_host
+
+
 def test_a_delay_before_the_step_is_not_put_down_to_a_region(judge):
     rank, basis, verdict = judge(late_start(0))
     assert (rank, basis, verdict["region"]) == (0, "collective_wait", None)

@@ -3,7 +3,6 @@
 import doctest
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from datetime import timedelta, timezone
@@ -102,20 +101,8 @@ def test_bad_arguments_raise_ordinary_errors(arguments, error, text):
         vllm_probe.load(**{"path": V1 / "preempted"} | arguments)
 
 
-def test_a_missing_library_is_named_and_the_others_need_none_but_their_own():
-    program = """
-import sys, vllm_probe
-assert "vllm_probe.analysis" not in sys.modules
-class Without:
-    def find_spec(self, name, *_):
-        if name == "pyarrow":
-            raise ModuleNotFoundError(name=name)
-sys.meta_path.insert(0, Without())
-table = vllm_probe.load(sys.argv[1]).forwards
-print(len(table.to_pandas()), len(table.to_polars()))
-table.to_arrow()
-"""
-    arguments = [sys.executable, "-c", program, V1 / "analysis"]
-    done = subprocess.run(arguments, capture_output=True, text=True)
-    assert done.stdout == "16 16\n", done.stderr
-    assert done.stderr.endswith("to_arrow() needs pyarrow. Run `pip install pyarrow`.\n")
+@pytest.mark.parametrize("name", ["pandas", "polars", "pyarrow"])
+def test_a_missing_library_is_named(run, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ImportError, match=f"pip install {name}"):
+        getattr(run.steps, f"to_{name.removeprefix('py')}")()

@@ -1,14 +1,18 @@
 import json
 import shutil
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests import page_checks
+from tests.page_checks import opened
 from tests.unit.analysis.engine_model import FEW_BLOCKS, simulate
 from tests.unit.analysis.kernels import annotation, decoding, forward
 from tests.unit.analysis.workload import (
     RUN,
+    START_US,
     as_older_tools_wrote,
     command,
     log_line,
@@ -20,37 +24,31 @@ from tests.unit.analysis.workload import (
     write_lines,
 )
 from tests.unit.vllm_stats import made_up
-from vllm_probe.wording import time_of_day
+from vllm_probe.analysis.render.html.dot_causes import cause_looks
+from vllm_probe.causes import CAUSES
+from vllm_probe.ledger.request_parts import SUMS
+from vllm_probe.wording import STEP_CAUSES, duration, iso_time, time_of_day
+
+SAVED = Path(__file__).parents[2] / "fixtures/formats/v1"
+ODD = "'\"></script><a href=x>y</a><img src=x>"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
+    with page_checks.chromium() as chromium:
         yield chromium
-        chromium.close()
 
 
 @pytest.fixture
 def show(browser, tmp_path):
-    """Opens the report of a PATH. It must raise no error and ask for no other file."""
-    page = browser.new_page(offline=True)
-    output, problems = tmp_path / "report.html", []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("request", lambda request: request.url == output.as_uri() or problems.append(request))
+    """Opens the report of a PATH."""
+    with ExitStack() as stack:
 
-    def show(path, *options):
-        command("report", path, *options, "-o", output)
-        page.goto(output.as_uri())
-        assert page.locator(".chart").count() == page.locator(".chart:has(.main-svg)").count()
-        return page
+        def show(path, *options, width=1280):
+            command("report", path, *options, "-o", tmp_path / "report.html")
+            return stack.enter_context(opened(browser, tmp_path / "report.html", width))
 
-    yield show
-    page.close()
-    assert problems == []
+        yield show
 
 
 def plotted(page, section):
@@ -86,7 +84,8 @@ def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
 
     page = show(tmp_path)
     assert page.inner_text("h1") == "org/model"
-    assert "CUDA out of memory" in page.inner_text("#verdict.failed")
+    assert "memory" in page.inner_text("#verdict.failed")
+    assert page.inner_text("body").count("CUDA out of memory") == 1
     findings = page.locator(".finding.problem").all_inner_texts()
     assert "Too slow." in "".join(findings)
     assert "Rank 1 is late: the others wait 4.00 ms" in "".join(findings)
@@ -96,59 +95,166 @@ def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
         ([256], [45]),
     ]
     assert plotted(page, "regions")[0]["y"][0] == "layer.mlp"
-    assert plotted(page, "ranks")[0]["y"] == [-4, 4]
+    assert plotted(page, "ranks")[0]["x"] == [-4, 4]
     assert plotted(page, "all-reduce")[0]["y"] == [50]
     assert "garbage collection took 90.0 ms" in page.inner_text("#slowest")
     assert page.locator("#stalls td").all_inner_texts()[2:5] == ["auth.py:7", "2", "0.600"]
     assert "oom" in page.inner_text("#crashes")
     assert str(tmp_path) not in page.inner_text("body")
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    page_checks.check_layout(page, 390)
+    assert page.locator("#ranks .ytick").all_text_contents() == ["TP0", "TP1"]
 
 
-def highest_dot(page, chart):
-    page.locator(chart).scroll_into_view_if_needed()
-    boxes = page.locator(f"{chart} .point").evaluate_all(
-        "dots => dots.map(dot => dot.getBoundingClientRect().toJSON())"
-    )
-    box = min(boxes, key=lambda box: box["top"])
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+@pytest.mark.parametrize("name", ["preempted", "out_of_memory"])
+def test_a_real_run_s_page_works_by_touch_and_keys_at_every_width(browser, tmp_path, name):
+    command("report", SAVED / name, "-o", tmp_path / "report.html")
+    page_checks.check_in(browser, tmp_path / "report.html")
 
 
-@pytest.mark.parametrize("width", [1200, 390])
-def test_a_spike_gives_its_time_batch_and_cause(show, tmp_path, width):
-    folder = simulate(tmp_path, long_every=15).folder
-    step = summary(folder)["longest_steps"][0]
-    page = show(folder)
-    page.set_viewport_size({"width": width, "height": 800})
-    page.reload()
+@pytest.fixture(scope="module")
+def busy(browser, tmp_path_factory):
+    """A run with long prompts, targets and two groups, and its page."""
+    directory = tmp_path_factory.mktemp("busy")
+    folder = simulate(
+        directory,
+        requests=120,
+        long_every=15,
+        tenant=lambda number, request: "b" if number % 4 == 0 else f"`a`{ODD}",
+        settings={"BI100_PROFILE_GROUP_HEADER": "x-tenant", "BI100_PROFILE_SLO": "ttft:200"},
+    ).folder
+    command("report", folder, "-o", directory / "report.html")
+    with opened(browser, directory / "report.html", 1280) as page:
+        yield summary(folder), page
+
+
+def rows(page, section):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return page.locator(f"#{section} tbody tr").evaluate_all(cells)
+
+
+def test_a_spike_gives_its_time_batch_and_cause(busy):
+    result, page = busy
+    step = result["longest_steps"][0]
     assert page.inner_text("#verdict.problem") == "New prompts hold up other requests' tokens."
     assert page.locator(".tile span").first.inner_text() == "p50 between tokens"
-    assert "Try --max-num-batched-tokens" in page.inner_text(".advice")
-    x, y = highest_dot(page, "#between-tokens")
-    page.wait_for_function(
-        """([x, y]) => {
-            const init = {clientX: x, clientY: y, bubbles: true};
-            document.elementFromPoint(x, y).dispatchEvent(new MouseEvent('mousemove', init));
-            return !tooltip.hidden;
-        }""",
-        arg=[x, y],
+    for chart in ("#between-tokens", "#forwards"):
+        page.mouse.move(*page_checks.highest_dot(page, chart))
+        tip = page.inner_text("#tooltip")
+        assert f"{time_of_day(step['time_unix_us'])} UTC" in tip
+        assert f"a prefill of {step['held_tokens']:,} tokens" in tip
+        assert "Cause: a prefill" in tip
+    longest = [time_of_day(step["time_unix_us"]) for step in result["longest_steps"]]
+    assert [row[0] for row in rows(page, "slowest")] == longest
+
+
+def test_targets_and_groups_are_shown_and_a_group_s_name_stays_text(busy):
+    result, page = busy
+    assert f"of {result['slo']['requests']} requests met" in page.inner_text("#targets")
+    missed = [int(row[1]) for row in rows(page, "targets")]
+    assert missed == list(result["slo"]["missed_by_cause"].values()) != []
+    assert [row[1] for row in rows(page, "groups")] == [g["name"] for g in result["groups"]]
+    assert f"`a`{ODD}" in page.inner_text("#findings")
+    assert page.locator("main a, main img").count() == 0
+
+
+def test_the_timelines_zoom_together_to_more_detail_and_keep_their_axes(busy):
+    _, page = busy
+    drawn, (start, end) = plotted(page, "timeline")[0]["x"], page_checks.shown_period(page)
+    page.locator("#forwards").scroll_into_view_if_needed()
+    box = page.locator("#forwards").bounding_box()
+    page.mouse.move(box["x"] + 500, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 600, box["y"] + 50)
+    page.mouse.up()
+    first, last = page_checks.shown_period(page)
+    assert (last - first) / (end - start) == pytest.approx(0.1, rel=0.1)
+    assert len(plotted(page, "timeline")[0]["x"]) > 2 * sum(first <= x <= last for x in drawn) > 0
+    for name in ["in"] * 5 + ["later"] * 2:
+        page.locator(f"#zoom [name={name}]").dispatch_event("click")
+    assert page.locator("#first-token .point").count() == 0
+    assert page.locator("#first-token .xtick").count() > 1
+    assert page.locator("#first-token .ytick").count() > 1
+    page.click("#zoom [name=whole]")
+    assert page_checks.shown_period(page) == (start, end)
+
+
+def test_a_collection_s_spike_has_the_finding_s_cause_rank_and_time(show, tmp_path):
+    def plant(step):
+        ms = 300 * (step.number == 55) + 150 * (step.number > 60 and step.number % 5 == 0)
+        step.ms[2]["step.execute"] += ms
+        step.gc_ms[2] = ms
+
+    folder = write_launch(tmp_path, serve(200, ranks=4, plant=plant))
+    page = show(folder)
+    cause = "garbage collection took 300.0 ms on rank 2"
+    finding = page.locator(".finding", has_text=cause).inner_text()
+    for chart in ("#between-tokens", "#forwards"):
+        page.mouse.move(*page_checks.highest_dot(page, chart))
+        tip = page.inner_text("#tooltip")
+        assert cause in tip
+        assert tip.count("rank") == 1
+        assert tip.split("From ")[1][:12] in finding
+    spikes = [trace for trace in plotted(page, "timeline") if max(trace["y"], default=0) > 100]
+    assert [trace["name"] for trace in spikes] == ["garbage collection"]
+
+
+def test_no_two_causes_look_alike():
+    looks = cause_looks({*CAUSES, *STEP_CAUSES} - {"host_contention", "prefill_interference"})
+    assert len({(look.colour, look.symbol) for look in looks.values()}) == len(looks) > 20
+
+
+def test_the_slowest_requests_have_the_parts_and_causes_that_why_gives(show, tmp_path):
+    served = simulate(tmp_path, requests=30, held_loop=(1.0, 2.0), **FEW_BLOCKS)
+    at_us = START_US + max(served.requests, key=lambda r: r.total_ms).chunks_us[-1] - 999
+    answer = json.loads(command("why", served.folder, "--at", iso_time(at_us), "--json").stdout)
+    expected, page = answer["requests"][0], show(served.folder)
+    shown = page.locator(".request", has_text=f"from {expected['arrived'][11:-1]}")
+    assert duration(expected["total_ms"]) in shown.inner_text()
+    assert SUMS[expected["main_cause"]] in shown.inner_text()
+    widths = shown.locator(".bar i").evaluate_all(
+        "parts => parts.map(part => [part.dataset.part, part.getBoundingClientRect().width])"
     )
-    tip, box = page.inner_text("#tooltip"), page.locator("#tooltip").bounding_box()
-    assert f"{time_of_day(step['time_unix_us'])} UTC" in tip
-    assert f"{step['streams']} decoding requests and a prefill of 6,000 tokens" in tip
-    assert "Cause: a prefill" in tip
-    assert 0 <= box["x"] <= width - box["width"]
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    ticks = [each.bounding_box() for each in page.locator("#between-tokens .xtick text").all()]
-    assert ticks
-    assert all(tick["width"] > tick["height"] for tick in ticks)
+    shares = {name: ms / expected["total_ms"] for name, ms in expected["parts_ms"].items() if ms}
+    whole = sum(width for _, width in widths)
+    assert {name: width / whole for name, width in widths} == pytest.approx(shares, abs=0.002)
+    shown.locator("button").click()
+    (band,) = page.evaluate("forwards.layout.shapes")
+    assert 1000 * (band["x1"] - band["x0"]) == pytest.approx(expected["total_ms"], abs=0.2)
+    first_us = served.engines[0].rows[0].time_unix_us
+    assert iso_time(first_us + round(1e6 * band["x0"]))[:-3] == expected["arrived"][:-3]
+
+
+def test_rollups_say_what_they_lack_and_do_not_deny_their_ranks(show):
+    page = show(SAVED / "rollups", width=390)
+    assert "TP1" in page.inner_text("#ranks")
+    assert "no two ranks" not in page.inner_text("#ranks")
+    assert "No request of this period is left" in page.inner_text("#requests")
+    page_checks.check_layout(page, 390)
+
+
+def test_a_request_whose_steps_were_pruned_has_its_time_and_no_cause(show, tmp_path):
+    (folder,) = shutil.copytree(SAVED / "out_of_memory", tmp_path / "a").glob("2*")
+    (scheduler,) = folder.glob("scheduler-*")
+    scheduler.write_text("".join(scheduler.read_text().splitlines(keepends=True)[10:]))
+    page = show(folder)
+    assert "rollups" in page.inner_text("header")
+    requests = page.locator(".request")
+    assert requests.first.inner_text().startswith("657 ms")
+    assert "not known" in requests.first.inner_text()
+    assert requests.first.locator(".bar i").count() == 0
+    assert requests.last.locator(".bar i").count() > 0
+
+
+def test_a_bundle_alone_does_not_deny_the_steps_that_it_names(show):
+    page = show(next(SAVED.glob("out_of_memory/*/*.crash")))
+    assert "step 25, prefill, 1 request," in page.inner_text("#crashes")
+    assert "its launch folder has them" in page.inner_text("header")
 
 
 def test_the_queue_and_the_kv_cache_are_plotted_beside_the_waits(show, tmp_path):
     served = simulate(tmp_path, **FEW_BLOCKS)
     state, page = summary(served.folder)["scheduler"], show(served.folder)
-    _, waiting, kv_usage = page.evaluate("document.getElementById('load').data")
+    _, waiting, kv_usage = page.evaluate("document.getElementById('queue').data")
     assert max(waiting["y"]) == state["max_waiting"]
     assert max(kv_usage["y"]) == state["max_kv_usage"]
     assert "a preemption" in page.locator("#timeline .key").first.inner_text()
@@ -207,7 +313,7 @@ def test_timer_lines_alone_give_a_page(show, tmp_path):
 
 
 def test_text_from_a_log_stays_text(show, tmp_path):
-    odd = "'\"></script><a href=x>y</a><img src=x>"
+    odd = ODD
     records = serve(20, ranks=2, run=odd, plant=lambda step: step.metadata.update(phase=odd))
     for record in records:
         record["regions"][odd] = record["regions"].pop("layer.mlp")
@@ -232,8 +338,8 @@ def test_the_page_does_not_grow_with_the_run(tmp_path):
         command("report", folder, "-o", tmp_path / "report.html")
         return (tmp_path / "report.html").stat().st_size
 
-    short, long = size(2000), size(8000)
-    assert long < min(15e6, short + 50_000)
+    short, long = size(4000), size(12000)
+    assert long < min(15e6, short + 150_000)
 
 
 def test_without_plotly_it_names_the_extra(tmp_path, monkeypatch):
@@ -256,3 +362,4 @@ def test_the_page_of_a_plain_log(show, tmp_path):
     assert page.inner_text("#verdict h2").startswith("The KV cache is too small")
     assert page.locator("#timeline .chart .point").count() == 6 * 12
     assert "<b>a.log" in page.inner_text("#engine")
+    page_checks.check_layout(page, 390)

@@ -89,10 +89,10 @@ UNION ALL SELECT coalesce(max(end_us), 0), {2**62} FROM steps ORDER BY 2
 """
 # Older folders do not mark a request's further rows, and its first row may be missing.
 _MARK_SIBLINGS = f"""
-UPDATE saved_requests SET is_sibling = rowid NOT IN (
-    SELECT first(rowid ORDER BY is_sibling, queued_us) FROM saved_requests
+UPDATE saved_requests SET is_sibling = NOT is_sibling WHERE is_sibling = (rowid IN (
+    SELECT arg_min(rowid, queued_us + if(is_sibling, {2**50}, 0)) FROM saved_requests
     GROUP BY {", ".join(_KEY)}
-)"""
+))"""
 _REQUESTS = f"""
 FROM saved_requests WHERE {_OF_ENGINE} ORDER BY monotonic_us, id, is_sibling, queued_us
 """

@@ -26,6 +26,8 @@ _MIN_PART_STEPS, _LONG_PART_STEPS = 20, 256
 # A median needs no more records than this, so a longer run is thinned to whole steps.
 _MAX_ARRIVALS = 40_000
 
+NO_PEERS = "Cannot tell whether a rank is late: the input has no two ranks of one engine."
+
 _GROUP = "run, dp_rank, pp_rank"
 # How early each rank is, by each basis. A scaled-up all-reduce leaves out the first collective,
 # where the wait lands. Clocks of different hosts cannot be compared. A device waits for its host
@@ -90,6 +92,8 @@ class Lateness(msgspec.Struct):
     cost_share: float | None = None
     region: str | None = None
     layer: str | None = None
+    # Whether it loses the time before the step's model is launched.
+    on_host: bool = False
 
 
 class _Measured(RankLateness):
@@ -117,8 +121,7 @@ def late_rank(database: Database) -> Lateness:
     sizes = database.value(f"""SELECT list(ranks) FROM (SELECT count(DISTINCT tp_rank) AS ranks
         FROM firsts GROUP BY {_GROUP} HAVING ranks > 1)""")
     if not sizes:
-        text = "Cannot tell whether a rank is late: the input has no two ranks of one engine."
-        return Lateness(text, [], None)
+        return Lateness(NO_PEERS, [], None)
     rows = [row for basis in BASES for row in _measure(database, basis)]
     whole = [row for row in rows if row.part is None]
     ranks = msgspec.convert(msgspec.to_builtins(whole), list[RankLateness])
@@ -200,7 +203,7 @@ def _name_the_latest(
     if others := {row.place for row in late} - {worst.place}:
         text += f" Other ranks late for some or all of the run: {len(others)}."
     place = worst.run, worst.dp_rank, worst.pp_rank, worst.tp_rank
-    return Lateness(text, ranks, worst.basis, *place, worst.cost_ms, share, region, layer)
+    return Lateness(text, ranks, worst.basis, *place, worst.cost_ms, share, region, layer, on_host)
 
 
 def _slowest_regions(database: Database, late: _Measured) -> tuple[str | None, str | None]:

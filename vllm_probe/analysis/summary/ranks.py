@@ -7,7 +7,7 @@ import msgspec
 
 from vllm_probe.analysis.read.database import Database
 from vllm_probe.analysis.summary.gpus import Gpu
-from vllm_probe.analysis.summary.late_rank import BASES, Lateness, late_rank
+from vllm_probe.analysis.summary.late_rank import BASES, NO_PEERS, Lateness, late_rank
 from vllm_probe.analysis.summary.placement import Placement, rank_names
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes.finding import Finding
@@ -21,6 +21,12 @@ ADVICE = (
     "processes), and its worker's CPU cores. If the lag follows the GPU, replace it or use another "
     "node. No vLLM flag helps."
 )
+_HOST_ADVICE = (
+    "Look at that rank's worker process: whether other work shares its CPU cores, whether it runs "
+    "on another NUMA node than its device, and what `vllm-probe stalls` shows for it. No vLLM flag "
+    "helps."
+)
+_ONLY_IN_ROLLUPS = "Each rank's lateness is measured from raw records, and those have been pruned."
 
 
 class Rank(Placement):
@@ -49,17 +55,19 @@ def section(database: Database, gpus: list[Gpu]) -> Section[Ranks]:
 
 
 def describe(ranks: list[Rank], late: Lateness, gpus: list[Gpu]) -> Section[Ranks]:
+    peers = len({(rank.group, rank.tp_rank) for rank in ranks}) > len({r.group for r in ranks})
+    if peers and late.explanation == NO_PEERS:
+        late = msgspec.structs.replace(late, explanation=_ONLY_IN_ROLLUPS)
     data = Ranks(ranks, late.tp_rank, late.basis, late)
     if len(ranks) < 2:
         return Section(data)
     text = _slower_than_peers(ranks) if late.tp_rank is None else _where(late, ranks, gpus)
-    peers = any(rank.tp_rank != ranks[0].tp_rank for rank in ranks)
-    found = [finding(text)] if text else []
+    found = [finding(text, _HOST_ADVICE if late.on_host else ADVICE)] if text else []
     return Section(data, found, _table(ranks, late), [late.explanation] * peers)
 
 
-def finding(text: str) -> Finding:
-    return Finding("late_rank", text, advice=ADVICE, headline="One rank is slower than its peers.")
+def finding(text: str, advice: str = ADVICE) -> Finding:
+    return Finding("late_rank", text, advice=advice, headline="One rank is slower than its peers.")
 
 
 def _where(late: Lateness, ranks: list[Rank], gpus: list[Gpu]) -> str:

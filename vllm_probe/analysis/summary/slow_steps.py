@@ -47,9 +47,10 @@ FROM priced_steps WHERE step IN (SELECT unnest($stalled::BIGINT[]))
 """
 
 _IN_ENGINE = f"""
-SELECT cause, held_tokens, streams, host_ms, suspended_ms, cold
+SELECT cause, held_tokens, streams, host_ms, suspended_ms, cold, began_unix_us
 FROM worst LEFT JOIN (
-    SELECT run, dp_rank, forward_step AS step, cause, held_tokens, streams, host_ms, suspended_ms
+    SELECT run, dp_rank, forward_step AS step, cause, held_tokens, streams, host_ms, suspended_ms,
+        end_unix_us - (end_us - start_us) AS began_unix_us
     FROM all_step_times WHERE forward_step IN (SELECT step FROM worst)
 ) USING (run, dp_rank, step) LEFT JOIN (SELECT *, true AS cold FROM cold_steps) USING ({_STEP})
 QUALIFY row_number() OVER (PARTITION BY place) = 1 ORDER BY place
@@ -109,6 +110,8 @@ class SlowStep(_Step):
     explanation: str
     tp_rank: int | None = None
     region: str | None = None
+    # When the engine's step began, which is the time that every finding gives for it.
+    began_unix_us: int | None = None
 
 
 class SlowCount(Struct):
@@ -149,6 +152,7 @@ class _InEngine(Struct):
     host_ms: float | None
     suspended_ms: float | None
     cold: bool | None
+    began_unix_us: int | None
 
 
 class _Rank(Struct):
@@ -204,6 +208,10 @@ def section(
     return Section(SlowSteps(rows, counts), _findings(rows, counts), table(rows, several_runs))
 
 
+def describe_collection(gc_ms: float, tp_rank: int) -> str:
+    return f"garbage collection took {gc_ms:.1f} ms on rank {tp_rank}"
+
+
 def _is_slow(ms: float, typical_ms: float) -> bool:
     return is_slow(1000 * ms, 1000 * typical_ms)
 
@@ -247,13 +255,12 @@ def _explain(
         cause: str, text: str, rank: int | None = None, region: str | None = None
     ) -> SlowStep:
         facts = {name: getattr(step, name) for name in _Step.__struct_fields__}
-        return SlowStep(cause, text, rank, region, **facts)
+        return SlowStep(cause, text, rank, region, engine.began_unix_us, **facts)
 
     enough_ms = _EXPLAINED_SHARE * step.excess_ms
     paused = max(ranks, key=lambda rank: rank.gc_ms)
     if paused.gc_ms >= enough_ms > 0:
-        text = f"garbage collection took {paused.gc_ms:.1f} ms on rank {paused.tp_rank}"
-        return because("gc", text, paused.tp_rank)
+        return because("gc", describe_collection(paused.gc_ms, paused.tp_rank), paused.tp_rank)
 
     for stall in stalls:
         if frame := compiler_frame(stall):
@@ -310,6 +317,8 @@ def _findings(rows: list[SlowStep], totals: SlowCount) -> list[Finding]:
     if worst.typical_ms:
         text += f" where such a batch takes {duration(worst.typical_ms)}"
     text += f": {worst.explanation}."
+    if began_us := worst.began_unix_us or worst.time_unix_us:
+        text += f" It began at {time_of_day(began_us)}."
     if totals.count > 1:
         text += (
             f" In all, {totals.count:,} steps were slow for their batch, by "
@@ -326,7 +335,7 @@ def table(
         ("began (UTC)", "step", "phase", "tokens", "ms", "usual ms", "likely cause"),
         [
             (
-                row.time_unix_us and write_time(row.time_unix_us),
+                row.time_unix_us and write_time(row.began_unix_us or row.time_unix_us),
                 f"{row.run} {row.step}" if several_runs else row.step,
                 row.phase,
                 whole(row.tokens),

@@ -16,8 +16,9 @@ from vllm_probe.analysis.read.losses import describe_losses, find_losses
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.raw_reader import cause_name, saved_engines, settled_steps
 from vllm_probe.analysis.read.reader import flags_of
-from vllm_probe.analysis.read.recording import load
+from vllm_probe.analysis.read.recording import Recording, load
 from vllm_probe.analysis.read.selection import ALL_TIME, Period
+from vllm_probe.analysis.read.spans import Spans
 from vllm_probe.analysis.simulate.advice import SCHEDULING, tested
 from vllm_probe.analysis.simulate.targets import slo_of
 from vllm_probe.analysis.why.parts import Spent, divide
@@ -117,16 +118,33 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
     if len(rows) > _MAX_REQUESTS:
         notes.append(f"These are the {_MAX_REQUESTS} longest of {len(rows):,} requests.")
         del rows[_MAX_REQUESTS:]
-    wall = [Period(row.time_unix_us, row.time_unix_us + row.end_us) for row in rows]
-    wall += [found.moment] if found.moment else []
-    steady = _hull([Period(row.monotonic_us, row.monotonic_us + row.end_us) for row in rows])
-    period = _hull(wall)
-    # The monotonic clock finds a request's files even if the wall clock was set meanwhile.
-    inputs = found.spans.keeping(
-        lambda span: span.overlaps(period) or span.overlaps_monotonic(steady)
-    )
+    inputs = files_for(found.spans, rows, found.moment)
     recording = load(database, inputs, may_be_empty=True)
     _check_held(found, rows, notes)
+    requests, steps = explain_rows(recording, rows)
+    requests.sort(key=lambda request: -request.total_ms)
+    for request in requests[:1]:
+        _test_advice(request.causes, found.spans.inputs, rows[0].time_unix_us)
+    lost = describe_losses(find_losses(inputs.folders, _wall_period(rows, found.moment)))
+    failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
+    moment = None
+    if at := found.moment:
+        during = [s for s in steps if at.overlaps(s.unix_us, s.unix_us + s.row.interval_us)]
+        moment = Moment(
+            iso_time(at.first_us), False, _longest(during), _pauses(recording.stalls, at)
+        )
+    return Answer(requests, moment, failures + lost + notes + recording.notes)
+
+
+def files_for(spans: Spans, rows: list[RequestRow], moment: Period | None = None) -> Inputs:
+    """The monotonic clock finds a request's files even if the wall clock was set meanwhile."""
+    wall = _wall_period(rows, moment)
+    steady = _hull([Period(row.monotonic_us, row.monotonic_us + row.end_us) for row in rows])
+    return spans.keeping(lambda span: span.overlaps(wall) or span.overlaps_monotonic(steady))
+
+
+def explain_rows(recording: Recording, rows: list[RequestRow]) -> tuple[list[Request], list[Step]]:
+    """A request for each row, with advice that has not been tested; and every step read."""
     steps: dict[tuple[str, int], list[Step]] = defaultdict(list)
     offsets_us: dict[tuple[str, int], int] = {}
     for engine in saved_engines(recording):
@@ -134,30 +152,19 @@ def explain_requests(database: Database, found: Found, notes: list[str]) -> Answ
         for settled in settled_steps(recording, engine):
             steps[engine.run, engine.dp_rank] += settled
     late = recording.database.read(_LateStep, "FROM late_steps WHERE late_ms > 0 ORDER BY end_us")
-    flags, requests = flags_of(inputs), []
+    flags, requests = flags_of(recording.inputs), []
     for row in rows:
         key = row.run, row.dp_rank
         steady_us = row.monotonic_us + offsets_us.get(key, 0)
         spent = divide(structs.replace(row, monotonic_us=steady_us), steps[key])
         own_late = [each for each in late if (each.run, each.dp_rank) == key]
         requests.append(_request(row, spent, own_late, recording.stalls, flags))
-    requests.sort(key=lambda request: -request.total_ms)
-    for request in requests[:1]:
-        _test_advice(request.causes, found.spans.inputs, rows[0].time_unix_us)
-    lost = describe_losses(find_losses(inputs.folders, period))
-    failures = [failure.text for failure in find_failures(Inputs(inputs.folders))]
-    moment = None
-    if at := found.moment:
-        during = [
-            step
-            for own in steps.values()
-            for step in own
-            if at.overlaps(step.unix_us, step.unix_us + step.row.interval_us)
-        ]
-        moment = Moment(
-            iso_time(at.first_us), False, _longest(during), _pauses(recording.stalls, at)
-        )
-    return Answer(requests, moment, failures + lost + notes + recording.notes)
+    return requests, [step for own in steps.values() for step in own]
+
+
+def _wall_period(rows: list[RequestRow], moment: Period | None) -> Period:
+    lives = [Period(row.time_unix_us, row.time_unix_us + row.end_us) for row in rows]
+    return _hull([*lives, moment] if moment else lives)
 
 
 def _each_once(rows: list[RequestRow]) -> Iterator[RequestRow]:

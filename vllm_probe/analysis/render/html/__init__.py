@@ -1,7 +1,7 @@
 """One self-contained HTML page about a recording."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -16,11 +16,21 @@ from vllm_probe.analysis.render.html import (
     incidents,
     load,
     opening,
+    requests,
+    steps,
     timeline,
     trend,
     vllm_stats,
 )
-from vllm_probe.analysis.render.html.markup import folded, heading, paragraphs, section, table, text
+from vllm_probe.analysis.render.html.markup import (
+    folded,
+    heading,
+    paragraphs,
+    prose,
+    section,
+    table,
+    text,
+)
 from vllm_probe.analysis.summary import Summary
 from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.analysis.traces.fold import Fold
@@ -31,6 +41,10 @@ from vllm_probe.formats.slo import Slo
 
 # Forbids every network request, so nobody learns that the page was opened.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+# In the order in which they run.
+_SCRIPTS = ("tables.js", "charts.js", "dots.js", "zoom.js")
+_NO_FORWARDS = "There are no times to show, as this launch has no forward saved."
+_NO_FOLDER = "There are no times to show. If the server ran forwards, its launch folder has them."
 
 
 def plotly_script() -> str:
@@ -76,7 +90,7 @@ def render_fold(folded: Fold, script: str) -> str:
             figures.trace_regions(summary.regions.data["regions"]),
             *map(_titled, (summary.regions, summary.near_limit)),
         ),
-        section("kernels", "Kernels", _titled(replace(summary.kernels, lines=()))),
+        section("kernels", "Kernels", _titled(replace(summary.kernels, lines=()), text)),
         section("steps", "Steps", *map(_titled, (summary.phases, summary.ranks))),
     ]
     # The notes name files on the author's machine.
@@ -97,7 +111,7 @@ def render_failed_start(paths: Sequence[str]) -> str | None:
     crashed = crash.find_crash(readable, folders)
     if crashed is None or crashed.verdict.cause is None:
         return None
-    about = paragraphs("There are no times to show, as the model has not served a request.")
+    about = paragraphs(_NO_FORWARDS if folders else _NO_FOLDER)
     body = opening.verdict(None, crashed) + crash.section(crashed)
     return _page(read_launch(folders[-1]) if folders else None, about, body, "")
 
@@ -108,9 +122,9 @@ def _page(launch: Launch | None, about: str, body: str, script: str) -> str:
         versions = [f"{n} {v}" for n, v in launch.versions.items() if n in ("vllm", "torch")]
         mode = [launch.visibility.mode] if launch.visibility else []
         about = paragraphs(" · ".join([*versions, *mode, f"run {launch.run}"])) + about
-    style, draw = (
+    style, *own = (
         files(__package__).joinpath(name).read_text(encoding="utf-8")
-        for name in ("page.css", "page.js")
+        for name in ("page.css", *_SCRIPTS)
     )
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -118,43 +132,48 @@ def _page(launch: Launch | None, about: str, body: str, script: str) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title} · vllm-probe</title><style>{style}</style></head>
 <body><header><p class="brand">vllm-probe</p><h1>{title}</h1>{about}</header>
-<main>{body}{_launch_section(launch)}</main><div id="tooltip" hidden></div>
-<script>{script}</script><script>{draw}</script></body></html>
+<main>{body}{_launch_section(launch)}</main>
+<div id="ring" hidden></div><div id="tooltip" role="status" hidden></div>
+<script>{script}</script><script>{"".join(own)}</script></body></html>
 """
 
 
-def _titled(part: Section[object]) -> str:
-    rows = table(part.table)
+def _titled(part: Section[object], cell_as: Callable[[str, int], str] = prose) -> str:
+    rows = table(part.table, cell_as)
     return (
         (heading(part.table.title) if part.table and rows else "") + rows + paragraphs(*part.lines)
     )
 
 
 def _details(recording: Recording, summary: Summary) -> list[str]:
-    plots = timeline.plots(recording, summary)
+    plots, x = timeline.plots(recording, summary)
     by_size = figures.batch_size(recording.database, list(summary.phases.data.phases))
-    hint = (
-        "<p>Each dot is drawn where it began. Of many in one moment, the longest and the median "
-        "are drawn. Point at a dot for its time, batch and cause.<span class=mouse> Drag to zoom, "
-        "and double-click to go back.</span></p>"
-    )
     title = f"Timeline{' of the latest raw records' * bool(summary.scope.data.rollups)} (UTC)"
     others = summary.sections_except(
         *(summary.scope, summary.latency, summary.trend, summary.regions, summary.near_limit),
         *(summary.timer_lines, summary.batch_sizes, summary.ranks, summary.gpus),
-        *(summary.slow_steps, summary.all_reduce, summary.targets),
+        *(summary.slow_steps, summary.all_reduce, summary.targets, summary.engine_time),
+        *[summary.groups] * bool(summary.groups.table),
     )
     met = summary.targets.data.slo
     slo = Slo(**met.targets) if met else None
     curve = load_curve(recording.inputs, recording.window.period, slo)
     return [
         section(
-            "load", "Latency against load", paragraphs(*summary.targets.lines), load.plot(curve)
+            "targets", "Targets", paragraphs(*summary.targets.lines), table(summary.targets.table)
         ),
+        requests.section(recording, summary, x),
+        section("timeline", title, plots),
         section(
             "trend", "Trend (UTC)", trend.plot(summary.trend.data.trend), _titled(summary.trend)
         ),
-        section("timeline", title, plots and hint + plots),
+        section("load", "Latency against load", load.plot(curve)),
+        section(
+            "groups",
+            "Who used the engine",
+            table(summary.groups.table, text),
+            paragraphs(*summary.groups.lines) if summary.groups.table else "",
+        ),
         section("engine", "Where the engine's time went", *map(_titled, others)),
         section(
             "regions",
@@ -180,11 +199,7 @@ def _details(recording: Recording, summary: Summary) -> list[str]:
             table(summary.ranks.table),
             _titled(summary.gpus),
         ),
-        section(
-            "slowest",
-            "Slowest steps, against others of their size",
-            table(summary.slow_steps.table),
-        ),
+        steps.section(summary),
         incidents.stall_section(recording),
         incidents.check_section(recording, summary),
     ]
@@ -197,5 +212,5 @@ def _launch_section(launch: Launch | None) -> str:
     parts = []
     for title, key in (("Versions", "versions"), ("vLLM's flags", "flags"), ("Probe", "settings")):
         rows = [(k, v if isinstance(v, str) else json.dumps(v)) for k, v in facts[key].items()]
-        parts.append(folded(title, table(Table(title, ("name", "value"), rows))))
+        parts.append(folded(title, table(Table(title, ("name", "value"), rows), text)))
     return section("launch", "The launch", *parts)

@@ -1,7 +1,7 @@
 """A plot's look, and how it gets into the page.
 
 A colour is the name of a variable of page.css, so that it follows the theme. A point's `customdata`
-is its tooltip, which page.js shows as plain text.
+is its tooltip, which dots.js shows as plain text.
 """
 
 import html
@@ -56,20 +56,29 @@ def chart(
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "soft"},
         "paper_bgcolor": "card",
         "plot_bgcolor": "card",
-        "hovermode": "closest",
         "showlegend": False,
         "xaxis": grid | x,
         "yaxis": grid | y,
     }
-    figure = {"data": [trace | {"hoverinfo": "none"} for trace in traces], "layout": look | layout}
+    # Most lines of the tooltips recur, so each is sent once and known by its number.
+    lines: dict[str, int] = {}
+    tips = [
+        [[lines.setdefault(line, len(lines)) for line in tip.split("\n")] for tip in own]
+        for own in (trace["customdata"] for trace in traces)
+    ]
+    drawn = [trace | {"customdata": own} for trace, own in zip(traces, tips, strict=True)]
+    figure = {"data": drawn, "layout": look | layout, "lines": list(lines)}
     # The figure travels as an attribute's text, so none of it can end a script.
     data = html.escape(json.dumps(figure, separators=(",", ":")), quote=False).replace("'", "&#39;")
     key = "".join(
-        f'<span><i style="background: var(--{trace["marker"]["color"]})"></i>'
+        f'<span><i class="{trace["marker"].get("symbol", "circle")}" '
+        f'style="background: var(--{trace["marker"]["color"]})"></i>'
         f"{text(trace['name'], 60)}</span>"
         for trace in traces
         if "name" in trace
     )
     return (key and f'<div class="key">{key}</div>') + (
-        f'<div class="chart" id="{name}" style="height: {height}px" data-figure=\'{data}\'></div>'
+        f'<div class="chart" id="{name}" style="height: {height}px" tabindex="0" '
+        f'role="application" aria-label="A plot. The arrow keys go through its points." '
+        f"data-figure='{data}'></div>"
     )

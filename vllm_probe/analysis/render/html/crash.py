@@ -10,6 +10,7 @@ from vllm_probe.analysis.explain.details import read_details
 from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.paths import server_directories
 from vllm_probe.analysis.render.html import markup
+from vllm_probe.crash.brief import one_line
 from vllm_probe.crash.finding import Finding, Verdict
 from vllm_probe.redact.messages import safe_text
 
@@ -25,10 +26,17 @@ class Crash:
 
     @property
     def headline(self) -> str:
-        """Only for a verdict that has a cause."""
+        """Only for a verdict that has a cause. The error itself stands in for a known meaning."""
+        cause = self.verdict.cause
+        assert cause is not None
         subject = "An earlier launch" if self.earlier_launch else "The server"
         outcome = "failed" if self.verdict.status == "failed" else "survived a fault"
-        return f"{subject} {outcome}: {self.verdict.describe()}"
+        said = f". {cause.meaning}" if cause.meaning else f": {_error(cause)}"
+        return f"{subject} {outcome}{said}"
+
+
+def _error(cause: Finding) -> str:
+    return one_line(cause.evidence, 300)
 
 
 def find_crash(paths: Sequence[Path], folders: Sequence[Path]) -> Crash | None:
@@ -74,8 +82,9 @@ def section(crash: Crash | None) -> str:
         return markup.section("crashes", title, markup.paragraphs(none))
     details = read_details(verdict.cause)
     pairs = [
-        ("First cause", verdict.cause.describe()),
-        ("Meaning", verdict.cause.meaning),
+        ("Error", _error(verdict.cause) if verdict.cause.meaning else ""),
+        ("Kind", verdict.cause.kind),
+        ("Where", verdict.cause.who),
         ("Launch", crash.earlier_launch or ""),
         ("Time", details.time or (verdict.last_written and f"after {verdict.last_written}") or ""),
         ("Batch", details.batch),

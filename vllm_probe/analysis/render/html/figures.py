@@ -13,10 +13,11 @@ from vllm_probe.analysis.summary.region_names import region_name
 from vllm_probe.analysis.summary.regions import CONTAINERS, RegionTime
 from vllm_probe.analysis.traces.summary import RegionTime as TracedRegion
 from vllm_probe.formats.check import Check
-from vllm_probe.wording import milliseconds
+from vllm_probe.wording import counted, milliseconds
 
 MAX_PHASES = 6
 _MAX_BARS, _MAX_RANKS = 12, 64
+_EVERY_NAME = {"type": "category", "autorange": "reversed", "dtick": 1, "ticklabelstandoff": 6}
 
 
 class _Size(Struct):
@@ -61,7 +62,7 @@ def batch_size(database: Database, phases: list[str]) -> str:
             },
             "customdata": [
                 f"{milliseconds(row.p50_ms)} ms\n"
-                f"{shortened(phase, 60)}, with about {row.tokens:,.0f} tokens"
+                f"{shortened(phase, 60)}, with about {counted(round(row.tokens), 'token')}"
                 for row in own
             ],
         }
@@ -110,8 +111,7 @@ def _region_bars(bars: list[_Bar], title: str) -> str:
         if (own := [bar for bar in bars if bar.phase == phase and bar.region in names])
     ]
     x = axis(title) | {"tickformat": ".0%"} if shared else axis("ms a call")
-    y = {"type": "category", "autorange": "reversed", "dtick": 1, "ticklabelstandoff": 6}
-    return chart("by-region", drawn, x, y)
+    return chart("by-region", drawn, x, _EVERY_NAME)
 
 
 def lateness(data: Ranks) -> str:
@@ -123,8 +123,9 @@ def lateness(data: Ranks) -> str:
     )
     bars = {
         "type": "bar",
-        "x": list(map(tick, names)),
-        "y": [row.late_ms for row in rows],
+        "orientation": "h",
+        "y": list(map(tick, names)),
+        "x": [row.late_ms for row in rows],
         "marker": {"color": ["amber" if row.place == latest else "grey" for row in rows]},
         "customdata": [
             f"{shortened(name, 60)}: {milliseconds(row.late_ms)} ms"
@@ -134,8 +135,8 @@ def lateness(data: Ranks) -> str:
     # On a scale of its own, a healthy rank's few microseconds would look like a fault.
     usual_ms = max((rank.p50_ms or 0 for rank in data.ranks), default=0)
     reach = 1.1 * max([0.25 * usual_ms, *(abs(row.late_ms) for row in rows)])
-    y = axis("median lateness, ms") | {"range": [-reach, reach]}
-    return chart("by-rank", [bars] if rows else [], {"type": "category"}, y, 210, bargap=0.6)
+    x = axis("median lateness, ms") | {"range": [-reach, reach]}
+    return chart("by-rank", [bars] if rows else [], x, _EVERY_NAME, 70 + 24 * len(rows), bargap=0.4)
 
 
 def all_reduce(check: Check) -> str:

@@ -2,7 +2,14 @@
 
 from vllm_probe.analysis.read.recording import Recording
 from vllm_probe.analysis.render.html import figures
-from vllm_probe.analysis.render.html.markup import folded, paragraphs, preformatted, section, table
+from vllm_probe.analysis.render.html.markup import (
+    folded,
+    paragraphs,
+    preformatted,
+    section,
+    table,
+    text,
+)
 from vllm_probe.analysis.render.stalls import cells
 from vllm_probe.analysis.stalls.causes import rename_by_cause
 from vllm_probe.analysis.stalls.places import Found, group
@@ -28,7 +35,7 @@ def stall_section(recording: Recording) -> str:
     )
     sampled = [row for row in rows if row.stack][:_MAX_STACKS]
     stacks = [folded(f"Stack at {row.where}", preformatted(row.stack)) for row in sampled]
-    return section("stalls", "Stalls", table(grouped), *stacks)
+    return section("stalls", "Stalls", table(grouped, text), *stacks)
 
 
 def check_section(recording: Recording, summary: Summary) -> str:

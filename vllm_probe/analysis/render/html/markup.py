@@ -2,9 +2,10 @@
 
 import html
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vllm_probe.analysis.summary.section import Table
+from vllm_probe.wording import counted
 
 # These two bound the page's size, whatever the input holds.
 _MAX_CHARACTERS = 900
@@ -24,9 +25,9 @@ def text(value: object, limit: int = _MAX_CHARACTERS) -> str:
     return html.escape(shortened(value, limit))
 
 
-def prose(sentence: str) -> str:
+def prose(sentence: str, limit: int = _MAX_CHARACTERS) -> str:
     """`text`, with flags and what is in backticks set as code."""
-    return _CODE.sub(lambda match: f"<code>{match[1] or match[2]}</code>", text(sentence))
+    return _CODE.sub(lambda match: f"<code>{match[1] or match[2]}</code>", text(sentence, limit))
 
 
 def paragraphs(*lines: str) -> str:
@@ -48,7 +49,7 @@ def advice(*sentences: str) -> str:
 
 def facts(pairs: Iterable[tuple[str, str]]) -> str:
     """A list of names and values, without those that are empty."""
-    rows = (f"<dt>{text(name)}</dt><dd>{text(value)}</dd>" for name, value in pairs if value)
+    rows = (f"<dt>{text(name)}</dt><dd>{prose(value)}</dd>" for name, value in pairs if value)
     return f"<dl>{''.join(rows)}</dl>"
 
 
@@ -56,7 +57,8 @@ def preformatted(lines: list[str]) -> str:
     return "<pre>" + "\n".join(map(text, lines[-_MAX_ROWS:])) + "</pre>" if lines else ""
 
 
-def table(data: Table | None) -> str:
+def table(data: Table | None, cell_as: Callable[[str, int], str] = prose) -> str:
+    """Give `text` for cells that hold names of the user's, in which a backtick is no markup."""
     if data is None or not data.rows:
         return ""
     rows = [["-" if cell is None else str(cell) for cell in row] for row in data.rows[:_MAX_ROWS]]
@@ -68,14 +70,14 @@ def table(data: Table | None) -> str:
     body = "".join(
         "<tr>"
         + "".join(
-            f'<td class="{style}" data-name="{name}">{text(cell, 250)}</td>'
+            f'<td class="{style}" data-name="{name}">{cell_as(cell, 250)}</td>'
             for (name, style), cell in zip(columns, row, strict=True)
         )
         + "</tr>"
         for row in rows
     )
     cut = len(data.rows) - len(rows)
-    more = paragraphs(f"And {cut:,} more rows.") if cut else ""
+    more = paragraphs(f"And {counted(cut, 'more row')}.") if cut else ""
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{more}"
 
 

@@ -64,8 +64,10 @@ def _style(found: Finding) -> str:
 
 
 def finding(found: Finding) -> str:
+    # Groups have names of the user's.
+    sentence = markup.text(found.text) if found.kind == "groups" else markup.prose(found.text)
     return (
-        f'<div class="finding {_style(found)}">{markup.paragraphs(found.text)}'
+        f'<div class="finding {_style(found)}"><p>{sentence}</p>'
         f"{markup.bullets(found.evidence)}"
         f"{markup.advice(found.advice) if found.advice else ''}</div>"
     )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from vllm_probe.analysis.render.html import opening
-from vllm_probe.analysis.render.html.charts import Plotly, axis, chart
+from vllm_probe.analysis.render.html.charts import Plotly, axis
 from vllm_probe.analysis.render.html.markup import heading, paragraphs, section, table
+from vllm_probe.analysis.render.html.time_axis import TimeAxis, controls
 from vllm_probe.analysis.vllm_stats.load import Sums, hit_share, ratio
 from vllm_probe.analysis.vllm_stats.summary import StatsSummary
-from vllm_probe.wording import date_and_time
 
 _Figure = Callable[[Sums], float | None]
 _mean = partial(ratio, to="weight_s")
@@ -49,7 +49,9 @@ def _plots(summary: StatsSummary) -> str:
     timed = [(round(1e6 * s.time_s), s.sums) for s in worst.replica.load.slices if s.time_s]
     if len(timed) < 2:
         return ""
+    x = TimeAxis.of_wall_clock(timed[0][0], timed[-1][0])
     plots = [paragraphs(f"This is {worst.replica.name}.")] if summary.judged[1:] else []
+    plots.append(controls(x))
     for number, ((title, factor), lines) in enumerate(_PLOTS.items()):
         traces: list[Plotly] = []
         for name, colour, figure in lines:
@@ -58,7 +60,7 @@ def _plots(summary: StatsSummary) -> str:
                 {
                     "mode": "lines+markers",
                     "name": name,
-                    "x": [date_and_time(us, seconds=True) for us, _ in points],
+                    "x": [x.place(us) for us, _ in points],
                     "y": [round(y, 2) for _, y in points],
                     "marker": {"color": colour, "size": 4},
                     "line": {"color": colour, "width": 1.5},
@@ -67,7 +69,5 @@ def _plots(summary: StatsSummary) -> str:
                     ],
                 }
             ] * bool(points)
-        # A log has no year.
-        x = {"type": "date", "tickformat": "%m-%d<br>%H:%M:%S"}
-        plots.append(chart(f"load-{number}", traces, x, axis(title) | {"rangemode": "tozero"}, 220))
+        plots.append(x.chart(f"load-{number}", traces, axis(title) | {"rangemode": "tozero"}, 220))
     return "".join(plots)
