@@ -64,7 +64,9 @@ def read_log(path):
                 request = running[computed, cached].pop(0)
             else:
                 at_us = arrivals_us.popleft() if arrivals_us else began_us
-                request = RequestRow("log", 0, "", at_us, at_us, 0, 0, 0, 0, "length", sent_us=0)
+                request = RequestRow(
+                    "log", 0, str(len(requests)), at_us, at_us, 0, 0, 0, 0, "length", sent_us=0
+                )
                 request.cached_tokens, request.first_step = computed, number
                 requests.append(request)
             request.end_us = end_us - request.monotonic_us

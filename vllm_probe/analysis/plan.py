@@ -128,7 +128,7 @@ def make_plan(
     try:
         recorded, rows = load_recorded(part.inputs, part.period, FOR_PLANS)
         planner = Planner(recorded, plan.slo, on_replay)
-        plan.requests = len(planner.recorded.traffic.requests)
+        plan.requests = len(planner.recorded.traffic.calls)
         plan.recorded, plan.replayed = planner.figures, planner.replayed
         plan.notes += _describe_recording(planner, rows)
         planner.check()
@@ -157,7 +157,7 @@ def capacity_of(planner: Planner, scenario: Scenario) -> Capacity:
     arrivals, expected = traffic.per_s * scenario.rate, sustainable_per_s(planner, limits)
     ends = [expected, *(sustainable_per_s(planner, limits, lean) for lean in planner.leans(limits))]
     # Other requests of the same kind would differ from these by chance.
-    chance = 1 + (2 if planner.slo else 1) * len(traffic.requests) ** -0.5
+    chance = 1 + (2 if planner.slo else 1) * len(traffic.calls) ** -0.5
     return Capacity(
         round(arrivals, 4),
         round(expected, 4),
@@ -227,7 +227,7 @@ def serve_command(argv: list[str], changes: Changes) -> str:
 
 
 def _describe_recording(planner: Planner, rows: list[RequestRow]) -> list[str]:
-    recorded, count = planner.recorded, len(planner.recorded.traffic.requests)
+    recorded, count = planner.recorded, len(planner.recorded.traffic.calls)
     which = counted(count, "request")
     if count < 0.95 * len(rows):
         which = f"the busiest {count:,} of {'the newest ' * (len(rows) >= MAX_REQUESTS)}"

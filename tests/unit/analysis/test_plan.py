@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,11 @@ from tests.unit.analysis import engine_model as planted
 from tests.unit.analysis.live import replay
 from tests.unit.analysis.workload import RUN, command, summary
 from vllm_probe.analysis.plan import serve_command
+from vllm_probe.analysis.read.paths import resolve
+from vllm_probe.analysis.read.selection import ALL_TIME
+from vllm_probe.analysis.simulate.capacity import most_per_s
+from vllm_probe.analysis.simulate.planner import Planner
+from vllm_probe.analysis.simulate.recorded import FOR_PLANS, load_recorded
 from vllm_probe.analysis.simulate.traffic import traffic_of
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
@@ -251,9 +257,13 @@ def test_pruned_steps_leave_advice_untested_and_still_allow_a_plan(tmp_path):
     assert three(pruned["predicted"]) == pytest.approx(three(whole["predicted"]), rel=0.1)
 
 
-def test_a_folder_of_the_last_release_can_be_planned_on():
-    plan = as_json("plan", RELEASED / "preempted", "--num-gpu-blocks-override", 40)
-    assert plan["high"]["inter_token"]["max_ms"] < plan["recorded"]["inter_token"]["max_ms"] / 4
+def test_a_folder_of_the_last_release_is_replayed_and_its_73_prompts_are_6_requests():
+    result = summary(RELEASED / "preempted")
+    (change,) = result["findings"][0]["changes"]
+    assert (
+        change["predicted"]["high"]["inter_token"]["max_ms"] < result["inter_token"]["max_ms"] / 4
+    )
+    assert "has 6 finished requests" in command("plan", RELEASED / "preempted", status=2).output
 
 
 @pytest.mark.parametrize(
@@ -298,6 +308,23 @@ def test_clients_that_wait_are_told_from_traffic_that_does_not(per_s):
         traffic_of(rows_of(each), 16, False).clients for each in (waiting, at_random, by_clock)
     ]
     assert found == [12, None, None]
+    with_samples = [row for row in rows_of(waiting) for _ in range(3)]
+    assert traffic_of(with_samples, 16, False).clients == 12
+
+
+def test_a_request_with_several_samples_counts_once_and_costs_them_all(folder):
+    recorded, rows = load_recorded(resolve([str(folder)]), ALL_TIME, FOR_PLANS)
+    traffic = traffic_of([row for row in rows for _ in range(2)], 16, False)
+    one, two = Planner(recorded, None), Planner(replace(recorded, traffic=traffic), None)
+    assert traffic.per_s == pytest.approx(recorded.traffic.per_s)
+    assert most_per_s(two, two.limits) == pytest.approx(most_per_s(one, one.limits) / 2, rel=0.05)
+    assert traffic.steady(600).per_s == pytest.approx(1, rel=0.02)
+    assert {len(call) for share in traffic.among(2) for call in share.calls} == {2}
+    # One client has both of a request's samples before it sends the next.
+    served = two.replay(replace(traffic, clients=1), two.limits).requests
+    ends_us = {each.call: each.arrival_us + each.total_us for each in served}
+    for each in served[2:]:
+        assert each.arrival_us + 1e4 >= ends_us[each.call - 1]
 
 
 @pytest.mark.parametrize(

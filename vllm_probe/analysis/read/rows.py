@@ -68,7 +68,7 @@ def read_requests(inputs: Inputs, period: Period) -> list[RequestRow]:
     for each in sorted(deliveries, key=attrgetter("monotonic_us")):
         late[each.run, each.dp_rank].add([(each.monotonic_us, each.late_us)])
     felt = (late[row.run, row.dp_rank].added_to(row) for row in found.values())
-    return sorted(felt, key=attrgetter("run", "monotonic_us"))
+    return sorted(felt, key=attrgetter("run", "monotonic_us", "id"))
 
 
 def read_steps(inputs: Inputs, period: Period) -> list[Step]:

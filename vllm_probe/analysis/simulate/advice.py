@@ -99,7 +99,7 @@ def _with_best_value(finding: Finding, planner: Planner, search: Search) -> Find
         predicted = best and planner.predict(Scenario(best))
     except CannotReplayError as error:
         return _untested(finding, error)
-    replay = f"replay of {counted(len(planner.recorded.traffic.requests), 'request')}"
+    replay = f"replay of {counted(len(planner.recorded.traffic.calls), 'request')}"
     if not (best and predicted):
         aim = "met the targets more often" if planner.slo else "was better overall"
         advice = (

@@ -40,7 +40,8 @@ def most_per_s(planner: Planner, limits: Limits, lean: Lean = EXPECTED) -> float
     # Whole copies of the recording are counted, where there are several.
     count, size = len(served) - warm_up, len(planner.recorded.traffic.requests)
     count = count // size * size or count
-    return 1e6 * count / max(1, begun_us[-1] - begun_us[-1 - count])
+    calls = count * len(planner.recorded.traffic.calls) / size
+    return 1e6 * calls / max(1, begun_us[-1] - begun_us[-1 - count])
 
 
 def sustainable_per_s(planner: Planner, limits: Limits, lean: Lean = EXPECTED) -> float:

@@ -22,6 +22,8 @@ class Served(NamedTuple):
     first_token_us: float
     total_us: float
     output_tokens: int
+    # The same for the samples or prompts that came in one call.
+    call: int
 
     @property
     def per_token_us(self) -> float:
@@ -44,7 +46,11 @@ class Outcome:
         self.other_gaps += other.other_gaps
 
     def met_share(self, slo: Slo | None) -> float | None:
-        return slo and fmean(request.meets(slo) for request in self.requests)
+        """Of the calls. One meets the targets if each of its samples does."""
+        if slo is None:
+            return None
+        missed = {each.call for each in self.requests if not each.meets(slo)}
+        return 1 - len(missed) / len({each.call for each in self.requests})
 
     @property
     def request_us(self) -> float:

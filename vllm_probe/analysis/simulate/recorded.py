@@ -1,6 +1,6 @@
 """What a replay starts from: some recorded requests, and what that server's steps cost then."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,10 +15,11 @@ from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.simulate.costs import StepCosts, fit_costs
 from vllm_probe.analysis.simulate.outcome import Gap, Outcome, Served, quantile
 from vllm_probe.analysis.simulate.server import CannotReplayError, Server
-from vllm_probe.analysis.simulate.traffic import Traffic, traffic_of
+from vllm_probe.analysis.simulate.traffic import Traffic, by_call, traffic_of
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.rollup import SizedSteps, StepSums
+from vllm_probe.ledger.finished import as_one
 from vllm_probe.ledger.sizes import count_sizes
 from vllm_probe.ledger.step import Step
 from vllm_probe.wording import counted
@@ -90,22 +91,26 @@ def server_of(inputs: Inputs) -> Server:
     return server
 
 
-def served(row: RequestRow) -> Served:
-    return Served(row.monotonic_us, row.first_token_us or row.end_us, row.end_us, row.output_tokens)
+def served(rows: list[RequestRow]) -> list[Served]:
+    return [
+        Served(row.monotonic_us, row.first_token_us or row.end_us, row.end_us, row.output_tokens, n)
+        for n, call in enumerate(by_call(rows))
+        for row in call
+    ]
 
 
 def load_recorded(
     inputs: Inputs, asked: Period, bounds: Bounds, around_us: int | None = None
 ) -> tuple[Recorded, list[RequestRow]]:
-    """What is replayed, and all the period's requests.
+    """What is replayed, and one row for each of the period's requests.
 
     Of too many, it replays those around a time of day, or else the busiest.
     """
     server, rows = server_of(inputs), read_requests(inputs, asked)
     answered = [row for row in rows if row.first_token_us and row.prompt_tokens * row.output_tokens]
-    if len(answered) < bounds.least_requests:
+    if (count := len(by_call(answered))) < bounds.least_requests:
         raise TooFewRequestsError(
-            f"that period has {counted(len(answered), 'finished request')}, and a replay needs "
+            f"that period has {counted(count, 'finished request')}, and a replay needs "
             f"{bounds.least_requests}"
         )
     chosen = _window(answered, bounds, around_us)
@@ -120,7 +125,7 @@ def load_recorded(
     if 20 * (len(rows) - len(answered)) > len(rows):
         share = 1 - len(answered) / len(rows)
         recorded.notes.append(f"{share:.0%} of the requests got no token, and are not replayed.")
-    return recorded, rows
+    return recorded, list(map(as_one, by_call(rows)))
 
 
 def recorded_of(
@@ -149,7 +154,7 @@ def recorded_of(
         server,
         traffic_of(rows, server.engine.kv_block_tokens, server.caches_prefixes),
         costs,
-        Outcome(list(map(served, rows)), other_gaps=gaps),
+        Outcome(served(rows), other_gaps=gaps),
         doubt,
         notes,
         _noise(costs, steps),
@@ -184,7 +189,11 @@ def _window(rows: list[RequestRow], bounds: Bounds, around_us: int | None) -> li
         first = min(max(0, middle - count // 2), len(rows) - count)
     while first and (rows[first].scheduled_us or 0) - rows[first].queued_us >= _QUEUED_US:
         first -= 1
-    return rows[first : first + count]
+    # Whole calls, and enough of them.
+    starts = [0, *accumulate(map(len, by_call(rows)))]
+    low = min(bisect_right(starts, first), len(starts) - bounds.least_requests) - 1
+    high = max(bisect_left(starts, first + count), low + bounds.least_requests)
+    return rows[starts[low] : starts[high]]
 
 
 def _noise(costs: StepCosts, steps: list[Step]) -> list[float]:

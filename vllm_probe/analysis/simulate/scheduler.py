@@ -5,7 +5,7 @@ request is preempted, and that step admits nobody. Decoding requests are only co
 takes as long to replay whatever its batch.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 from vllm_probe.analysis.simulate.cache import Cache, Holder
@@ -75,8 +75,10 @@ class Replay:
         self._resumed_gaps_us: list[float] = []
 
     def run(self) -> Outcome:
-        requests, clients = self._traffic.requests, self._traffic.clients
-        coming, unsent = deque(requests[:clients]), deque(requests[clients:] if clients else ())
+        calls, clients = self._traffic.calls, self._traffic.clients
+        coming = deque(each for call in calls[:clients] for each in call)
+        unsent = deque(calls[clients:] if clients else ())
+        unanswered = Counter(each.call for each in self._traffic.requests)
         waiting, running, at_once = self._waiting, self._running, self._limits.steps_at_once
         under_way: deque[tuple[float, list[_Job]]] = deque()
         now_us = 0.0
@@ -93,9 +95,11 @@ class Replay:
                 now_us, ended = under_way.popleft()
                 for job in ended:
                     self._end(job, now_us)
-                    if unsent:
-                        later = unsent.popleft()._replace(sent_us=now_us + self._traffic.pause_us)
-                        coming = deque(sorted([*coming, later]))
+                    unanswered[job.request.call] -= 1
+                    if unsent and not unanswered[job.request.call]:
+                        sent_us = now_us + self._traffic.pause_us
+                        later = (each._replace(sent_us=sent_us) for each in unsent.popleft())
+                        coming = deque(sorted([*coming, *later]))
         return self._outcome
 
     def _schedule(self, now_us: float) -> list[_Job] | None:
@@ -261,6 +265,8 @@ class Replay:
     def _end(self, job: _Job, now_us: float) -> None:
         if job in self._running:
             self._release(job)
-        arrival_us = job.request.sent_us - job.request.in_api_server_us
+        request = job.request
+        arrival_us = request.sent_us - request.in_api_server_us
         times_us = job.first_us - arrival_us, now_us - arrival_us
-        self._outcome.requests.append(Served(arrival_us, *times_us, job.request.output_tokens))
+        served = Served(arrival_us, *times_us, request.output_tokens, request.call)
+        self._outcome.requests.append(served)

@@ -5,11 +5,14 @@ from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from statistics import median, median_low, pstdev
 from typing import NamedTuple
 
 from vllm_probe.formats.request import RequestRow
+from vllm_probe.ledger.finished import as_one
 
 # A client that waits for its answer sends the next request within the first of these times. At a
 # high rate, only the second tells that from chance.
@@ -18,9 +21,13 @@ _MIN_FOLLOWING = 4
 
 
 class Request(NamedTuple):
+    """What the scheduler takes for a request: one sample or prompt of what a client sent."""
+
     # When the engine can take it, and how long it has been in the API server by then.
     sent_us: float
     in_api_server_us: float
+    # The same for all that came in one call.
+    call: int
     prompt_tokens: int
     output_tokens: int
     # Its blocks from the first on, as indexes of `Traffic.segments`.
@@ -44,10 +51,15 @@ class Traffic:
     clients: int | None = None
     pause_us: float = 0
 
+    @cached_property
+    def calls(self) -> list[list[Request]]:
+        """The requests as clients sent them. Every count and rate that users see is of these."""
+        return [list(own) for _, own in groupby(self.requests, attrgetter("call"))]
+
     @property
     def per_s(self) -> float:
         span_us = self.requests[-1].sent_us - self.requests[0].sent_us
-        return 1e6 * (len(self.requests) - 1) / max(1, span_us)
+        return 1e6 * (len(self.calls) - 1) / max(1, span_us)
 
     def at_rate(self, times: float) -> "Traffic":
         """The same requests in less time, or from more clients."""
@@ -57,24 +69,25 @@ class Traffic:
 
     def among(self, replicas: int) -> list["Traffic"]:
         """Each replica's share, if they take turns. Waiting clients stay with one replica."""
-        replicas = min(replicas, self.clients or len(self.requests))
+        replicas = min(replicas, self.clients or len(self.calls))
         return [
             replace(
                 self,
-                requests=self.requests[number::replicas],
+                requests=[each for call in self.calls[number::replicas] for each in call],
                 clients=self.clients and len(range(number, self.clients, replicas)),
             )
-            for number in range(min(replicas, len(self.requests)))
+            for number in range(min(replicas, len(self.calls)))
         ]
 
     def steady(self, count: int) -> "Traffic":
-        """At least `count` requests, one a second on average, that wait for no answer.
+        """At least `count` requests that wait for no answer, in one call a second on average.
 
         They are these, repeated, since a short recording would end before a queue had time to grow.
         Each copy begins at another place in the times between arrivals.
         """
-        size, per_s = len(self.requests), self.per_s
-        copies, times_us = -(-count // size), [each.sent_us for each in self.requests]
+        size, per_s = len(self.calls), self.per_s
+        copies = -(-count // len(self.requests))
+        times_us = [call[0].sent_us for call in self.calls]
         gaps_us = [per_s * (b - a) for a, b in pairwise(times_us)] + [1e6]
         places = (copy * size // copies for copy in range(copies))
         gaps_us = [gap for place in places for gap in gaps_us[place:] + gaps_us[:place]]
@@ -84,13 +97,20 @@ class Traffic:
         requests = [
             each._replace(
                 sent_us=sent_us,
+                call=number,
                 segments=tuple(n + number // size * len(self.segments) for n in each.segments),
             )
-            for number, (each, sent_us) in enumerate(
-                zip(self.requests * copies, accumulate(gaps_us, initial=0), strict=False)
+            for number, (call, sent_us) in enumerate(
+                zip(self.calls * copies, accumulate(gaps_us, initial=0), strict=False)
             )
+            for each in call
         ]
         return Traffic(requests, self.segments * copies)
+
+
+def by_call(rows: Sequence[RequestRow]) -> list[list[RequestRow]]:
+    """Rows in order of arrival, with each request's samples or prompts together."""
+    return [list(own) for _, own in groupby(rows, attrgetter("monotonic_us", "id"))]
 
 
 def traffic_of(rows: Sequence[RequestRow], block_tokens: int, caching: bool) -> Traffic:
@@ -98,13 +118,15 @@ def traffic_of(rows: Sequence[RequestRow], block_tokens: int, caching: bool) -> 
     paths, segments = _segments(rows, block_tokens) if caching else ([()] * len(rows), [])
     # Where the API server did not say, it takes as long as for requests that found the engine idle.
     least_us = sorted(row.queued_us for row in rows)[len(rows) // 10]
-    requests = []
-    for row, path in zip(rows, paths, strict=True):
-        before_us = min(row.queued_us, least_us) if row.sent_us is None else row.sent_us
-        sent_us = row.monotonic_us + before_us
-        requests.append(Request(sent_us, before_us, row.prompt_tokens, row.output_tokens, path))
+    calls, requests = by_call(rows), list[Request]()
+    for number, call in enumerate(calls):
+        first = min(call, key=attrgetter("queued_us"))
+        before_us = min(first.queued_us, least_us) if first.sent_us is None else first.sent_us
+        for row in call:
+            sizes = row.prompt_tokens, row.output_tokens, paths[len(requests)]
+            requests.append(Request(row.monotonic_us + before_us, before_us, number, *sizes))
     traffic = Traffic(sorted(requests), segments)
-    if not (clients := _waiting_clients(rows)):
+    if not (clients := _waiting_clients(list(map(as_one, calls)))):
         return traffic
     pause_us = clients[1] + median(each.in_api_server_us for each in requests)
     return replace(traffic, clients=clients[0], pause_us=pause_us)
