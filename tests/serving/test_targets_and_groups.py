@@ -10,6 +10,7 @@ from itertools import cycle
 import pytest
 
 from scripts.paced import paced_server, send, traffic
+from tests import page_checks
 from tests.serving import dashboard
 from tests.serving.prometheus import scraping
 from tests.serving.server import API_KEY, SMOLLM, probe_command, probe_json, until, vllm_environment
@@ -83,6 +84,8 @@ def test_the_share_within_the_targets_is_vllms_goodput(server, tmp_path):
     assert done.returncode == 0, done.stderr
     with (tmp_path / "run.requests.csv").open() as file:
         assert len(list(csv.DictReader(file))) == BENCHED
+    assert probe_command("report", server.folder, "-o", tmp_path / "page.html").returncode == 0
+    page_checks.check_page(tmp_path / "page.html")
 
 
 def test_tenants_show_in_the_summary_the_metrics_and_the_dashboard(server, tmp_path):

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 
 import pytest
 
+from tests import page_checks
 from tests.serving import checks, engine_checks
 from tests.serving.server import (
     HF_TOKEN,
@@ -143,6 +144,11 @@ class TestRestartWithExperts:
         with server.fault(rank=rank, place="before_step", do="sleep", seconds=0.03):
             summary = summary_of(server)
         assert (summary["late_rank"], summary["late_rank_basis"]) == (rank, "arrival")
+
+    def test_the_page_works_by_touch_and_keys_at_every_width(self, server, tmp_path):
+        server.new_records(lambda: server.complete(tokens=30))
+        assert probe_command("report", server.folder, "-o", tmp_path / "page.html").returncode == 0
+        page_checks.check_page(tmp_path / "page.html")
 
     def test_an_exception_inside_the_probe_is_counted_and_serving_goes_on(self, server):
         with server.fault(rank=0, do="break_probe", once=True):

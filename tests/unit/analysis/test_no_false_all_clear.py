@@ -1,5 +1,6 @@
 """Deaths, lost data, freezes and copied files, in every command that gives a verdict."""
 
+import html
 import json
 import os
 import re
@@ -337,9 +338,15 @@ class TestFrozenApiServer:
 
     def test_the_page_plots_it(self, served, tmp_path):
         command("report", served.folder, "-o", tmp_path / "page.html")
-        page = (tmp_path / "page.html").read_text()
+        figures = re.findall("data-figure='(.*?)'", (tmp_path / "page.html").read_text())
+        tips = "\n".join(
+            " ".join(figure["lines"][line] for line in tip)
+            for figure in (json.loads(html.unescape(each)) for each in figures)
+            for trace in figure["data"]
+            for tip in trace["customdata"]
+        )
         for wait in ("3.00 s between tokens", r"2\.\d+ s to the first token"):
-            assert re.search(rf"{wait}, from [\d:.]+ UTC..Cause: a wait in the API server", page)
+            assert re.search(rf"{wait} From [\d:.]+ UTC Cause: a wait in the API server", tips)
 
     def test_rollups_keep_it(self, served):
         found = summary(roll_up(served.folder))

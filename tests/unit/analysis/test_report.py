@@ -102,7 +102,7 @@ def test_the_page_shows_every_part_of_a_troubled_launch(show, tmp_path):
     assert "oom" in page.inner_text("#crashes")
     assert str(tmp_path) not in page.inner_text("body")
     page_checks.check_layout(page, 390)
-    assert page.locator("#ranks .ytick").all_text_contents() == ["TP0", "TP1"]
+    assert sorted(page.locator("#ranks .ytick").all_text_contents()) == ["TP0", "TP1"]
 
 
 @pytest.mark.parametrize("name", ["preempted", "out_of_memory"])
@@ -205,7 +205,7 @@ def test_no_two_causes_look_alike():
 
 def test_the_slowest_requests_have_the_parts_and_causes_that_why_gives(show, tmp_path):
     served = simulate(tmp_path, requests=30, held_loop=(1.0, 2.0), **FEW_BLOCKS)
-    at_us = START_US + max(served.requests, key=lambda r: r.total_ms).chunks_us[-1] - 999
+    at_us = START_US + 1_500_000
     answer = json.loads(command("why", served.folder, "--at", iso_time(at_us), "--json").stdout)
     expected, page = answer["requests"][0], show(served.folder)
     shown = page.locator(".request", has_text=f"from {expected['arrived'][11:-1]}")

@@ -50,9 +50,14 @@ def chart(
     """The plot, under a key to those of its traces that have a name. Nothing if it has no trace."""
     if not traces:
         return ""
-    grid = {"gridcolor": "grid", "zerolinecolor": "line", "automargin": True}
+    grid = {
+        "gridcolor": "grid",
+        "zerolinecolor": "line",
+        "automargin": True,
+        "ticklabelstandoff": 6,
+    }
     look = {
-        "margin": {"l": 10, "r": 10, "t": 8, "b": 10},
+        "margin": {"l": 10, "r": 20, "t": 8, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "soft"},
         "paper_bgcolor": "card",
         "plot_bgcolor": "card",

@@ -17,7 +17,7 @@ from vllm_probe.wording import counted, milliseconds
 
 MAX_PHASES = 6
 _MAX_BARS, _MAX_RANKS = 12, 64
-_EVERY_NAME = {"type": "category", "autorange": "reversed", "dtick": 1, "ticklabelstandoff": 6}
+_EVERY_NAME = {"type": "category", "autorange": "reversed", "dtick": 1}
 
 
 class _Size(Struct):

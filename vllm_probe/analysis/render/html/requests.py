@@ -71,7 +71,7 @@ def _request(slow: Slow, longest_ms: float, x: TimeAxis | None, with_date: bool)
     row, request, took = slow.row, slow.explained, duration(slow.total_ms)
     when = date_and_time(row.time_unix_us, seconds=True) if with_date else None
     when = when or time_of_day(row.time_unix_us)
-    cause = f"{duration(request.mostly[1])} of it on {request.mostly[0]}" if request else ""
+    cause = f"{duration(request.mostly[1])} went to {request.mostly[0]}" if request else ""
     parts = "".join(
         f'<i data-part="{name}" title="{markup.text(SUMS[name])}: {duration(ms)}" '
         f'style="flex: {ms / longest_ms * 1e4:.3f}; background: var(--{_COLOURS[name]})"></i>'
