@@ -23,6 +23,8 @@ _PASSES = 4
 _MAX_INDEPENDENT, _MIN_NOISE = 400, 0.01
 # An estimate is given only if each of its terms is known to this share of a step.
 _MAX_TERM_ERROR = 0.04
+# A GPU takes about as long for any batch up to one of these many tokens.
+_FLAT_UP_TO = (32, 64, 128, 256, 512)
 
 
 class Work(NamedTuple):
@@ -39,14 +41,6 @@ class Work(NamedTuple):
     def size(self) -> float:
         decode = self[0] + self[1] / _DECODE_CONTEXT_A_TOKEN
         return decode + self[2] + self[3] / _ATTENTION_A_TOKEN
-
-
-class Estimate(NamedTuple):
-    """A batch's expected time, in parts that add up."""
-
-    fixed: float
-    tokens: float
-    context: float
 
 
 # A batch, its time, and how many steps it stands for.
@@ -124,14 +118,6 @@ class CostModel:
             return self.decode.at_nearest_size(decoders)
         return self.prefill.time(decoders) if self.prefill and self.prefill.separable else None
 
-    def estimate(self, work: Work) -> Estimate | None:
-        """None unless the steps had their summed contexts, and varied enough."""
-        prices = self._prices(work)
-        if not (prices and prices.separable and (work.decode_context or work.prefill_attention)):
-            return None
-        decode, context, prefill, attention = map(mul, prices.of_work, work)
-        return Estimate(prices.fixed, decode + prefill, context + attention)
-
     def flat_below_tokens(self, work: Work) -> float | None:
         """How much of this prefill costs as much as a step's fixed time. A shorter gains little."""
         prices, prefill = self.prefill, Work(0, 0, *work[2:])
@@ -178,6 +164,29 @@ class RunningCosts:
             self._changed = 0
             self._model = CostModel.fit(each for kept in self._samples.values() for each in kept)
         return self._model
+
+
+def can_split(prices: Prices, samples: Iterable[Sample]) -> bool:
+    """Whether the prices tell context from tokens, even if small batches all take as long.
+
+    Attention's work grows with the square of a prompt, so its price can stand in for that bend.
+    """
+    fitted = [each for each in samples if each[1] > 0 and 0 < each[0].size <= prices.largest]
+    works, times, counts = zip(*fitted, strict=True)
+    tokens = [work.decode_tokens + work.prefill_tokens for work in works]
+
+    def context_share(of_work: Sequence[float]) -> float:
+        return sum(of_work[1] * work[1] + of_work[3] * work[3] for work in works) / sum(times)
+
+    def with_floor(flat: int) -> list[float]:
+        rows = [(1.0, *work, max(0, flat - own)) for work, own in zip(works, tokens, strict=True)]
+        return fit_prices(rows, times, counts)[0][1:]
+
+    return prices.separable and all(
+        abs(context_share(with_floor(flat)) - context_share(prices.of_work)) <= 2 * _MAX_TERM_ERROR
+        for flat in _FLAT_UP_TO
+        if min(tokens) < flat < max(tokens)
+    )
 
 
 def _fit(samples: list[Sample]) -> Prices | None:

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from vllm_probe.ledger.cost import CostModel, RunningCosts, Work
+from vllm_probe.ledger.cost import CostModel, RunningCosts, Work, can_split
 
 
 def true_ms(work):
@@ -38,11 +38,10 @@ def test_stalls_and_steps_cut_short_do_not_move_the_fit():
 
 
 def test_the_estimate_finds_the_share_of_context():
-    work = Work(32, 200_000)
-    parts = CostModel.fit(steps(500)).estimate(work)
-    assert parts.context == pytest.approx(8, rel=0.05)
-    assert parts.fixed == pytest.approx(5, rel=0.05)
-    assert sum(parts) == pytest.approx(true_ms(work), rel=0.02)
+    samples = list(steps(500, prefills=0))
+    prices = CostModel.fit(samples).decode
+    assert can_split(prices, samples)
+    assert (prices.fixed, 200_000 * prices.of_work[1]) == pytest.approx((5, 8), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -50,13 +49,18 @@ def test_the_estimate_finds_the_share_of_context():
 )
 def test_there_is_no_estimate_where_the_terms_move_together(traffic):
     model, work = CostModel.fit(steps(500, **traffic)), Work(8, 8000)
-    assert model.estimate(work) is None
+    assert not can_split(model.decode, steps(500, **traffic, prefills=0))
     assert model.expected(work) == pytest.approx(true_ms(work), rel=0.03)
 
 
-def test_there_is_no_estimate_without_the_summed_contexts():
-    samples = [(Work(work.decode_tokens), ms, 1) for work, ms, _ in steps(500, prefills=0)]
-    assert CostModel.fit(samples).estimate(Work(8)) is None
+@pytest.mark.parametrize(("floor_ms", "attention_ms", "splits"), [(15, 0, False), (0, 5e-5, True)])
+def test_a_floor_under_short_prompts_is_not_taken_for_attention(floor_ms, attention_ms, splits):
+    rng, samples = random.Random(0), []
+    for number in range(200):
+        tokens = rng.randint(20, 200) if number % 5 else rng.randint(1500, 2000)
+        ms = 3 + max(floor_ms, 0.125 * tokens) + attention_ms * tokens**2 / 2
+        samples.append((Work(0, 0, tokens, tokens**2 / 2), ms * rng.lognormvariate(0, 0.02), 1))
+    assert can_split(CostModel.fit(samples).prefill, samples) is splits
 
 
 def test_one_slow_step_of_a_new_size_is_not_taken_for_its_cost():

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from vllm_probe.analysis.read.database import Database
 from vllm_probe.formats.names import SERVING_PHASES
-from vllm_probe.ledger.cost import CostModel, Sample, Work
+from vllm_probe.ledger.cost import CostModel, Sample, Work, can_split
 from vllm_probe.ledger.slow_rule import MIN_ALIKE
 
 # A model is fitted to about so many steps, and to a few more of each rare size.
@@ -93,7 +93,13 @@ def fit_costs(database: Database) -> dict[int, CostModel]:
     models = {model: CostModel.fit(own) for model, own in samples.items()}
     rows = [
         _Prices(
-            key, kind, stage, commonest[stage, kind] == key, own.separable, own.fixed, *own.of_work
+            key,
+            kind,
+            stage,
+            commonest[stage, kind] == key,
+            can_split(own, (each for each in samples[key] if (each[0].prefill_tokens > 0) == kind)),
+            own.fixed,
+            *own.of_work,
         )
         for key, stage in stages.items()
         for kind, own in ((False, models[key].decode), (True, models[key].prefill))
