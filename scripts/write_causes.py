@@ -7,15 +7,13 @@ import re
 from pathlib import Path
 
 from vllm_probe.causes import CAUSES
-from vllm_probe.formats.slo import MET_SHARE
+from vllm_probe.formats.slo import ENOUGH_REQUESTS, MET_SHARE
 
 ROOT = Path(__file__).parents[1]
 _SHARE = "vllm_probe:delay_share:rate5m"
 _BURN = "vllm_probe:slo_burn_rate"
 _MET = "vllm_probe:slo_met:5m"
 _UNLESS_MET = f"unless on (job, instance) {_MET}"
-# Fewer requests do not show that the targets are met, and fewer misses alert nobody.
-_ENOUGH = 20
 # A name, a severity, a burn rate, the long and the short window, and how long it must hold.
 _BURN_ALERTS = (
     ("VllmTargetsFastBurn", "critical", 6, "1h", "5m", "5m"),
@@ -74,7 +72,7 @@ def _burn_alert(name, severity, rate, long, short, wait):
         expr: |
           {_BURN}:{long} > {rate}
           and {_BURN}:{short} > {rate}
-          and {_count("missed", long)} >= {_ENOUGH}
+          and {_count("missed", long)} >= {ENOUGH_REQUESTS}
         for: {wait}
         labels:
           severity: {severity}
@@ -97,7 +95,7 @@ def targets():
       # While a server meets its targets, no cause alerts by its share and no flag is advised.
       - record: {_MET}
         expr: |
-          {_count("requests", "5m")} >= {_ENOUGH}
+          {_count("requests", "5m")} >= {ENOUGH_REQUESTS}
           and {_BURN}:5m <= 1
 
 """

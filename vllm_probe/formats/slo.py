@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # A server meets its targets if this share of its requests meets all of them.
 MET_SHARE = 0.95
+# Among fewer requests, one miss is already too many.
+ENOUGH_REQUESTS = 20
 _TARGET = re.compile(r"(ttft|tpot|e2el):(\d{1,9}(?:\.\d+)?)")
 
 

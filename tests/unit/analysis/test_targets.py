@@ -112,6 +112,11 @@ def test_missed_targets_are_the_verdict_where_no_cause_explains_them(tmp_path):
         assert "Under 95% of the requests meet the targets." in said(name, served.folder)[:120]
 
 
+def test_a_few_requests_give_no_verdict_on_the_share(tmp_path):
+    folder = simulate(tmp_path, settings=SETTINGS, step_ms=20, requests=7).folder
+    assert "too few to judge by" in as_json("summary", folder)["verdict"]
+
+
 def test_compare_judges_both_runs_by_the_same_targets(tmp_path):
     base = simulate(tmp_path / "a", **planted.FEW_SEQS)
     new = simulate(tmp_path / "b", settings=SETTINGS)

@@ -28,9 +28,14 @@ _PARTS = {
 
 def show(result: Comparison) -> None:
     _show_failures_and_losses(result)
-    _show_hits(result.base.prefix_hit_share, result.new.prefix_hit_share)
+    before, after = result.base.prefix_hit_share, result.new.prefix_hit_share
+    fell = before is not None and after is not None and before - after >= FALL_IN_HITS
+    if fell:
+        _show_hits("fell", before, after, "bold red")
     _show_targets(result.base.slo, result.new.slo)
     _show_latency(result.base, result.new)
+    if not fell:
+        _show_hits("went", before, after)
     if result.prediction:
         _show_prediction(result.prediction)
     if not result.new.scope.rollups:
@@ -117,13 +122,13 @@ def _show_failures_and_losses(result: Comparison) -> None:
         terminal.say()
 
 
-def _show_hits(before: float | None, after: float | None) -> None:
+def _show_hits(
+    verb: str, before: float | None, after: float | None, style: str | None = None
+) -> None:
     if before is None or after is None:
         return
-    fell = before - after >= FALL_IN_HITS
-    verb = "fell from" if fell else "went from"
-    text = f"The prefix cache's hits {verb} {before:.0%} of the prompt tokens to {after:.0%}."
-    terminal.paragraph(text, "bold red" if fell else None)
+    text = f"The prefix cache's hits {verb} from {before:.0%} of the prompt tokens to {after:.0%}."
+    terminal.paragraph(text, style)
     terminal.say()
 
 

@@ -14,7 +14,7 @@ from vllm_probe.analysis.summary.section import Section, Table
 from vllm_probe.causes import CAUSES
 from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.request import RequestRow
-from vllm_probe.formats.slo import MET_SHARE, Slo
+from vllm_probe.formats.slo import ENOUGH_REQUESTS, MET_SHARE, Slo
 from vllm_probe.formats.totals import Totals
 from vllm_probe.ledger.finished import ORDINARY, UNKNOWN, meets
 from vllm_probe.wording import counted, listed, percent, percent_below, whole
@@ -132,6 +132,9 @@ def with_targets(findings: Iterable[Finding], met: Met | None) -> list[Finding]:
     if met and met.are_missed and not any(finding.problem for finding in found):
         advice = "Run `vllm-probe plan` for the flags or the replicas that would meet them."
         headline = f"Under {MET_SHARE:.0%} of the requests meet the targets."
+        if met.requests < ENOUGH_REQUESTS:
+            headline = "Some requests missed the targets, but there were too few to judge by."
+            advice = "Run `vllm-probe summary` on a longer period before you change anything."
         found.append(Finding("slo", met.text, advice=advice, headline=headline))
     return found
 
