@@ -61,8 +61,8 @@ class _Evidence:
     def __init__(self) -> None:
         self.samples: Counter[_Sample] = Counter()
         self.other_thread_ns = 0
-        # No code is to blame for either: the loop was stopped, or the process did not run.
-        self.stopped_ns = self.suspended_ns = 0
+        # No code is to blame for a loop that was stopped.
+        self.stopped_ns = 0
 
 
 class LoopWatch:
@@ -89,6 +89,9 @@ class LoopWatch:
         self._beat: _Beat | None = None
         self._late: deque[_Late] = deque(maxlen=64)
         self._evidence: dict[_Beat, _Evidence] = {}
+        # When the process did not run. It is no beat's evidence, since a suspension can begin just
+        # after the sampler has found that none is overdue.
+        self._suspensions: deque[tuple[int, int]] = deque(maxlen=64)
         self._armed: SimpleQueue[None] = SimpleQueue()
         self._stopped = False
 
@@ -150,12 +153,13 @@ class LoopWatch:
             overdue = beat if beat and time.monotonic_ns() > beat.due_ns else None
             sample = self._sample() if overdue else None
             now = self._usage()
-            for late in self._late.copy():
-                if late.beat is not overdue:
-                    self._weigh(late.beat, None, before, now, sleep_ns)
-            if overdue:
-                sample = sample if self._beat is overdue else None
-                self._weigh(overdue, sample, before, now, sleep_ns)
+            if not self._note_suspension(before, now, sleep_ns):
+                for late in self._late.copy():
+                    if late.beat is not overdue:
+                        self._weigh(late.beat, None, before, now, sleep_ns)
+                if overdue:
+                    sample = sample if self._beat is overdue else None
+                    self._weigh(overdue, sample, before, now, sleep_ns)
             before = now
             self._settle(now.now_ns)
 
@@ -176,22 +180,34 @@ class LoopWatch:
             loop_cpu_ns = 0
         return _Usage(now_ns, time.process_time_ns(), loop_cpu_ns, suspension.sleeps())
 
+    def _note_suspension(self, before: _Usage, now: _Usage, asked_ns: int) -> bool:
+        """Whether the process did not run for some of the time since the sampler last woke."""
+        wall_ns, cpu_ns, _, sleeps = (a - b for a, b in zip(now, before, strict=True))
+        if wall_ns - asked_ns <= self._threshold_ns // 4 or not self._loop_running():
+            return False
+        gc_ns = self._gc.time_in_ns(before.now_ns, now.now_ns)
+        overslept_ns = wall_ns - asked_ns - gc_ns
+        if (
+            overslept_ns <= self._threshold_ns // 4
+            or suspension.waited_for_gil(sleeps, overslept_ns / 1e9)
+            or cpu_ns - gc_ns > asked_ns + overslept_ns // 4
+        ):
+            return False
+        self._suspensions.append((before.now_ns + gc_ns, now.now_ns))
+        return True
+
     def _weigh(
         self, beat: _Beat, sample: _Sample | None, before: _Usage, now: _Usage, asked_ns: int
     ) -> None:
         """Gives the time since the sampler last woke to what it sees now."""
         evidence = self._evidence.setdefault(beat, _Evidence())
-        wall_ns, cpu_ns, loop_cpu_ns, sleeps = (a - b for a, b in zip(now, before, strict=True))
+        wall_ns, cpu_ns, loop_cpu_ns, _ = (a - b for a, b in zip(now, before, strict=True))
         gc_ns = self._gc.time_in_ns(before.now_ns, now.now_ns)
         span_ns = max(1, now.now_ns - max(before.now_ns, beat.due_ns) - gc_ns)
         overslept_ns = wall_ns - asked_ns - gc_ns
         starved = overslept_ns > self._threshold_ns // 4
-        waited_for_gil = suspension.waited_for_gil(sleeps, overslept_ns / 1e9)
-        worked = cpu_ns - gc_ns > asked_ns + overslept_ns // 4
         if not self._loop_running():
             evidence.stopped_ns += span_ns
-        elif starved and not waited_for_gil and not worked:
-            evidence.suspended_ns += span_ns
         elif starved and cpu_ns - gc_ns > overslept_ns // 4 and loop_cpu_ns < cpu_ns // 10:
             evidence.other_thread_ns += span_ns
         elif sample and (sample in evidence.samples or len(evidence.samples) < _MAX_SAMPLES):
@@ -209,10 +225,13 @@ class LoopWatch:
     def _judge(self, late: _Late, evidence: _Evidence) -> None:
         due_ns = late.beat.due_ns
         start_us = (time.time_ns() - time.monotonic_ns() + due_ns) // 1000
-        suspended_s = min(evidence.suspended_ns, late.came_ns - due_ns) / 1e9
-        if suspended_s >= suspension.SUSPENDED_FROM_S:
+        suspended_ns = sum(
+            max(0, min(last_ns, late.came_ns) - max(first_ns, due_ns))
+            for first_ns, last_ns in self._suspensions
+        )
+        if (suspended_s := suspended_ns / 1e9) >= suspension.SUSPENDED_FROM_S:
             self._report(Pause("event_loop", start_us, suspended_s, SUSPENDED_SERVER, "the host"))
-        held_ns = late.came_ns - due_ns - evidence.stopped_ns - evidence.suspended_ns
+        held_ns = late.came_ns - due_ns - evidence.stopped_ns - suspended_ns
         passes = [p for p in self._gc.newest_first(due_ns) if p.start_ns < late.came_ns]
         gc_ns = sum(p.overlap_ns(due_ns, late.came_ns) for p in passes)
         # A pass this long is reported as a pause of its own.

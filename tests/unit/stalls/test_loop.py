@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -248,3 +249,19 @@ def test_a_suspended_process_blames_no_code_and_exits_without_stop(seconds, plac
         server.send_signal(signal.SIGCONT)
         time.sleep(0.4)
         assert json.loads(server.communicate(timeout=30)[0]) == places
+
+
+def test_a_suspension_that_begins_while_the_sampler_is_awake_is_one_too():
+    stop_in_the_sampler = """
+    usage, calls = monitor._usage, itertools.count()
+    monitor._usage = lambda: (next(calls) == 3 and signal.raise_signal(signal.SIGSTOP)) or usage()
+    threading.Thread("""
+    program = BUSY_SERVER.replace("\n    threading.Thread(", stop_in_the_sampler)
+    command = [sys.executable, "-c", f"import itertools, signal{program}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        os.waitpid(server.pid, os.WUNTRACED)
+        time.sleep(1.5)
+        server.send_signal(signal.SIGCONT)
+        time.sleep(0.6)
+        assert json.loads(server.communicate(timeout=30)[0]) == ["the host"]
