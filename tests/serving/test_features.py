@@ -19,9 +19,9 @@ from tests.serving.features import asking, chats, questions, timestamp
 from tests.serving.server import ROOT, SMOLLM, Server, probe_json
 from vllm_probe.formats import layout
 
+pytestmark = pytest.mark.extended
 LONG = ("--max-model-len", 2048, "--max-num-batched-tokens", 2048, "--block-size", 32)
 FIRST, BETWEEN = "first_token", "inter_token"
-extended = pytest.mark.extended
 
 
 def started(server):
@@ -125,14 +125,12 @@ class TestCuredByTheClient:
         assert server.metric("vllm_probe_output_tokens_total") - tokens == 3 * 4 * 5
         assert engine_checks.why(server.folder, ids[0])["output_tokens"] == 5
 
-    @extended
     def test_a_new_schema_in_each_request(self, server, tmp_path):
         users = chats("schemas", requests=4, tokens=4)
         server.client.run(same := features.with_schemas(users, lambda: 1))
         bad = planted("grammar", lambda _: Case(server, features.with_schemas(users)), tmp_path)
         assert_cured("grammar", bad, Case(server, same), FIRST)
 
-    @extended
     def test_prompt_logprobs(self, server, tmp_path):
         def run(attempt, **options):
             return Case(server, chats(attempt), then=features.scoring(server, **options))
@@ -141,7 +139,6 @@ class TestCuredByTheClient:
         assert "prompt logprobs" in bad.summary["findings"][0]["text"]
         assert_cured("sampling", bad, run(0), BETWEEN, "max_ms")
 
-    @extended
     @pytest.mark.parametrize(
         ("kind", "seconds", "prompt_tokens", "text"),
         [("hold_s", 2, 1500, "kept for another server"), ("block_s", 0.3, 300, "Steps waited")],
@@ -157,7 +154,6 @@ class TestCuredByTheClient:
         assert text in bad.summary["findings"][0]["text"]
         assert_cured("kv_transfer", bad, run(0, 0.001), FIRST, "max_ms")
 
-    @extended
     def test_a_prefill_node_that_only_keeps_its_cache_is_not_idle(self, server):
         server.complete(user("kept", 1, 1500, 1)[0].prompt, 1, kv_transfer_params={"hold_s": 4})
         time.sleep(2.5)
@@ -177,7 +173,6 @@ def before_and_after(tmp_path, kind, flags, users, cure=None, warm=None):
         return bad, Case(server, users)
 
 
-@extended
 def test_more_prefixes_than_the_cache_holds(tmp_path):
     flags, users = (*LONG, "--num-gpu-blocks-override", 200), questions(0, prefixes=6, requests=24)
     bad, good = before_and_after(tmp_path, "prefix_cache", flags, users)
@@ -187,7 +182,6 @@ def test_more_prefixes_than_the_cache_holds(tmp_path):
     assert_cured("prefix_cache", bad, good, FIRST)
 
 
-@extended
 def test_a_prefix_cache_that_is_off(tmp_path):
     flags, users = (*LONG, "--no-enable-prefix-caching"), questions(0, requests=24)
     bad, good = before_and_after(tmp_path, "prefix_cache", flags, users, cure=LONG)
@@ -195,7 +189,6 @@ def test_a_prefix_cache_that_is_off(tmp_path):
     assert_cured("prefix_cache", bad, good, FIRST)
 
 
-@extended
 def test_six_adapters_in_one_slot(tmp_path):
     users = features.with_adapters(chats("adapters", users=6, tokens=20))
     bad, good = before_and_after(tmp_path, "lora", features.lora_flags(tmp_path), users)
@@ -205,7 +198,6 @@ def test_six_adapters_in_one_slot(tmp_path):
     assert_cured("lora", bad, good, FIRST)
 
 
-@extended
 def test_drafts_that_are_useless_and_drafts_that_pay(tmp_path):
     drafts = {"method": "ngram", "num_speculative_tokens": 15, "prompt_lookup_min": 1}
     flags = "--speculative-config", json.dumps(drafts | {"prompt_lookup_max": 2})
@@ -238,7 +230,6 @@ def assert_one_id_for_all_is_no_one_request(server):
     assert waits["max_ms"] < 1000
 
 
-@extended
 def test_a_bulk_client_on_an_embedding_server(tmp_path):
     def run(name, *flags, **bulk_options):
         limits = "--max-model-len", 256, "--max-num-seqs", 32
@@ -269,7 +260,6 @@ def test_a_bulk_client_on_an_embedding_server(tmp_path):
     assert first_ms > 1.3 * second_ms > 2.5 * third_ms
 
 
-@extended
 def test_images(tmp_path):
     with Server("0.32", tmp_path, *features.VISION, "--max-num-batched-tokens", 160) as server:
         features.with_images(started(server), requests=1)()
@@ -289,7 +279,6 @@ def test_images(tmp_path):
         checks.assert_no_faults(server)
 
 
-@extended
 def test_a_peers_prefills_are_no_pause(tmp_path, monkeypatch):
     """The CPU lacks two collectives that the experts need, and planted/ supplies them."""
     monkeypatch.setattr(demo_client.OPENER, "addheaders", [("X-data-parallel-rank", "0")])
@@ -309,7 +298,6 @@ def test_a_peers_prefills_are_no_pause(tmp_path, monkeypatch):
     assert after < before / 1.3
 
 
-@extended
 def test_start_up_cold_and_warm(tmp_path):
     caches = {"HF_HOME": tmp_path / "hub", "VLLM_CACHE_ROOT": tmp_path / "cache"}
     caches |= {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor", "TORCH_COMPILE_DISABLE": None}
@@ -327,7 +315,6 @@ def test_start_up_cold_and_warm(tmp_path):
     assert warm["phases_s"]["compile"] < cold["phases_s"]["compile"] / 2
 
 
-@extended
 def test_the_newest_runner_and_the_models_own_sampling_options(tmp_path):
     defaults = "--override-generation-config", json.dumps({"repetition_penalty": 1.1, "top_k": 0})
     with Server(

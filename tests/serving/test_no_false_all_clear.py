@@ -17,6 +17,7 @@ from tests.serving.wall_clock import WallClock
 from tests.volumes import fill, small_volume
 from vllm_probe.formats import layout
 
+pytestmark = pytest.mark.extended
 FROZEN_S = 6
 
 
@@ -132,7 +133,6 @@ def assert_death_comes_first(server, base):
     assert '<section id="verdict" class="failed">' in (server.cwd / "page.html").read_text()
 
 
-@pytest.mark.extended
 def test_rollups_show_a_suspended_api_server(tmp_path):
     with Server("0.32", tmp_path) as server:
         server.ready().complete()
@@ -147,7 +147,6 @@ def test_rollups_show_a_suspended_api_server(tmp_path):
     assert summary["inter_token"]["max_ms"] == pytest.approx(felt_ms, rel=0.1)
 
 
-@pytest.mark.extended
 def test_a_small_volume_loses_records_and_says_so_but_keeps_the_crash(tmp_path):
     with small_volume(tmp_path / "volume") as volume:
         for number in range(19):

@@ -8,6 +8,7 @@ from scripts.paced import four, paced_server, send, traffic, witnessed
 from tests.serving.engine_checks import problems
 from tests.serving.server import probe_json
 
+pytestmark = pytest.mark.extended
 FLAGS = ("--max-model-len", 3072, "--max-num-batched-tokens", 2048, "--block-size", 32)
 FLAGS += ("--max-num-seqs", 64, "--num-gpu-blocks-override", 2048)
 CASES = {
@@ -26,7 +27,6 @@ def served(folder, *flags, **variables):
     return server.folder, period, witnessed(replies)
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "variables"),
     [

@@ -226,7 +226,7 @@ def replay(case):
     curve = Curve([1], [5100], 0, 0, 0, token_us=100)
     traffic = traffic_of(rows, limits.block_tokens, caching=True)
     outcome = Replay(traffic, limits, StepCosts(curve, curve), EXPECTED, steps).run()
-    real = Outcome(list(map(served, rows)), other_gaps=[(us, 1) for us in gaps_us(case)[1]])
+    real = Outcome(served(rows), other_gaps=[(us, 1) for us in gaps_us(case)[1]])
     return msgspec.to_builtins(steps), outcome.figures(None), real.figures(None)
 
 

@@ -1,7 +1,7 @@
 """Real servers without the probe, with a real Prometheus scraping them.
 
-Each planted cause must come first from the URL, from Prometheus and from the log. The extended
-tests plant it again beside the probe, whose own folder must agree.
+Each planted cause must come first from the URL, from Prometheus and from the log. It is planted
+again beside the probe, whose own folder must agree.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from tests.serving.server import SMOLLM, Server, probe_command, probe_json
 from tests.serving.test_v0 import ONE_PROCESS
 from vllm_probe.causes import CAUSES
 
+pytestmark = pytest.mark.extended
 FLAGS = ("--max-model-len", 3072, "--max-num-batched-tokens", 2048, "--block-size", 32)
 FLAGS += ("--max-num-seqs", 8, "--num-gpu-blocks-override", 280)
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 15, "prompt_lookup_min": 1}
@@ -121,7 +122,6 @@ def test_one_server_through_three_states(tmp_path):
     assert found[-1]["startup"]["total_s"] > 0
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", CASES)
 def test_each_source_agrees_with_the_probes_folder(name, tmp_path):
     with watched(name, tmp_path / "without") as (server, prometheus):
@@ -136,7 +136,6 @@ def test_each_source_agrees_with_the_probes_folder(name, tmp_path):
     assert kind not in CAUSES or kind in problems(at_url)
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("version", ["0.6.3", "0.10.2", "0.19.1", "0.35"])
 def test_other_releases_names_and_lines(version, tmp_path):
     flags = ("--max-num-seqs", 2, *ONE_PROCESS * (version == "0.6.3"))

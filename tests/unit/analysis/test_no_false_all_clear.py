@@ -148,9 +148,10 @@ def test_every_server_that_runs_in_a_directory_is_read(tmp_path):
 class TestLostData:
     FIRST_US, LAST_US = START_US + 100 * 10**6, START_US + 170 * 10**6
 
-    @pytest.fixture
-    def whole(self, tmp_path):
-        return planted.simulate(tmp_path / "whole", **LONG).folder
+    @pytest.fixture(scope="class")
+    @classmethod
+    def whole(cls, tmp_path_factory):
+        return planted.simulate(tmp_path_factory.mktemp("whole"), **LONG).folder
 
     @pytest.fixture
     def holed(self, whole, tmp_path):
