@@ -12,7 +12,7 @@ from vllm_probe.formats.slo import Slo
 from vllm_probe.formats.totals import Usage
 
 # A step's tokens are stamped while it is handled, so at most this long before its end.
-_STAMPED_WITHIN_US = 2000
+STAMPED_WITHIN_US = 2000
 # Why a request missed its targets, where no cause did it: the work itself took too long, or the
 # steps that it waited through are not held.
 ORDINARY, UNKNOWN = "ordinary", "unknown"
@@ -87,5 +87,5 @@ class LateTokens:
     def _gone_out_us(self, row: RequestRow, after_us: int) -> int:
         at_us = row.monotonic_us + after_us
         number = bisect_right(self._late, (at_us + 1,))
-        is_own = number and self._late[number - 1][0] >= at_us - _STAMPED_WITHIN_US
+        is_own = number and self._late[number - 1][0] >= at_us - STAMPED_WITHIN_US
         return after_us + (self._late[number - 1][1] if is_own else 0)

@@ -16,18 +16,18 @@ from vllm_probe.analysis.why import Request, explain_rows, files_for
 from vllm_probe.analysis.why.search import was_pruned
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
-from vllm_probe.ledger.finished import as_one
+from vllm_probe.ledger.finished import STAMPED_WITHIN_US, as_one
 
 SHOWN = 10
 _KEY = "run, dp_rank, id, monotonic_us"
-# A request's last tokens are stamped while its last step is handled, so just before its end.
 _LONGEST = f"""
 WITH ended AS (
     SELECT {_KEY}, max(end_us) AS took_us, monotonic_us + took_us AS ended_us FROM all_requests
     WHERE {{selected}} GROUP BY {_KEY}
 ), longest AS (
     SELECT e.*, count(*) OVER () AS among,
-        took_us + coalesce(if(ended_us - d.monotonic_us <= 2000, late_us, 0), 0) AS felt_us
+        took_us + coalesce(if(ended_us - d.monotonic_us <= {STAMPED_WITHIN_US}, late_us, 0), 0)
+            AS felt_us
     FROM ended e ASOF LEFT JOIN saved_deliveries d
         ON e.run = d.run AND e.dp_rank = d.dp_rank AND ended_us >= d.monotonic_us
     ORDER BY felt_us DESC, e.monotonic_us, id LIMIT {SHOWN}
