@@ -24,8 +24,10 @@ from vllm_probe.ledger.shares import KNOWN_AHEAD_US
 
 # A process posts a sample a little after the period that it covers.
 _POSTED_WITHIN_US = 200_000
-# A step's tokens are stamped before its end. Past the second time, the API server is not awaited.
-_STAMPED_WITHIN_US, _LONGEST_WAIT_US = 50_000, 30_000_000
+# A step's tokens are stamped before its end, so that end may follow the last token handed on.
+_STEP_ENDS_WITHIN_US = 50_000
+# Past this time, the API server is not awaited.
+_LONGEST_WAIT_US = 30_000_000
 
 
 class LiveLedger:
@@ -111,7 +113,7 @@ class LiveLedger:
                 (ready_us, us) for dp_rank, ready_us, us in late if dp_rank == self._engine.dp_rank
             )
         # Without an API server on this host, there is nothing to wait for.
-        known_us = handed_on_us + _STAMPED_WITHIN_US if handed_on_us else math.inf
+        known_us = handed_on_us + _STEP_ENDS_WITHIN_US if handed_on_us else math.inf
         while ends_us and ends_us[0] <= max(known_us, now_us - _LONGEST_WAIT_US):
             ends_us.popleft()
         return min(now_us, ends_us[0] + KNOWN_AHEAD_US) if ends_us else now_us

@@ -13,7 +13,6 @@ from vllm_probe.analysis.read.errors import InputError
 from vllm_probe.analysis.read.history import History
 from vllm_probe.analysis.read.paths import Inputs
 from vllm_probe.analysis.read.reader import findings_of
-from vllm_probe.analysis.read.rows import MAX_REQUESTS
 from vllm_probe.analysis.read.selection import Period, Selection
 from vllm_probe.analysis.simulate.advice import overload_finding
 from vllm_probe.analysis.simulate.capacity import (
@@ -230,8 +229,7 @@ def _describe_recording(planner: Planner, rows: list[RequestRow]) -> list[str]:
     recorded, count = planner.recorded, len(planner.recorded.traffic.calls)
     which = counted(count, "request")
     if count < 0.95 * len(rows):
-        which = f"the busiest {count:,} of {'the newest ' * (len(rows) >= MAX_REQUESTS)}"
-        which += counted(len(rows), "request")
+        which = f"the busiest {count:,} of {counted(len(rows), 'request')}"
     notes = [*recorded.notes, f"Replayed {which}, {recorded.period.describe()}."]
     if clients := recorded.traffic.clients:
         notes.insert(

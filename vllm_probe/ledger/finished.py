@@ -32,6 +32,14 @@ class Finished(msgspec.Struct, gc=False):
     parts_us: dict[tuple[str, str], float] | None = None
 
 
+def by_request(rows: Iterable[RequestRow]) -> list[list[RequestRow]]:
+    """Each request's samples or inputs together, in the order of their first rows."""
+    found: dict[object, list[RequestRow]] = {}
+    for row in rows:
+        found.setdefault((row.run, row.dp_rank, row.id, row.monotonic_us), []).append(row)
+    return list(found.values())
+
+
 def as_one(rows: Sequence[RequestRow]) -> RequestRow:
     """Of a request's samples, the last to end stands for it. Its inputs are one long prompt."""
     if len(rows) == 1:

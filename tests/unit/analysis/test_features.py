@@ -144,6 +144,11 @@ class TestCompare:
             "The prefix cache's hits fell from 95% of the prompt tokens to 0%."
         )
 
+    def test_a_rise_in_hits_follows_the_latency(self, folders):
+        text = command("compare", *reversed(folders)).stdout
+        rise = text.index("The prefix cache's hits went from 0% of the prompt tokens to 95%.")
+        assert text.lower().index("first token") < rise
+
     def test_a_fall_within_one_period_is_named_and_a_rise_is_not(self, folders, tmp_path):
         base, new = (read_series(folder, layout.SCHEDULER) for folder in folders)
         for first, second, is_named in ((base, new, True), (new, base, False)):

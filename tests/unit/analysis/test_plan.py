@@ -312,6 +312,12 @@ def test_clients_that_wait_are_told_from_traffic_that_does_not(per_s):
     assert traffic_of(with_samples, 16, False).clients == 12
 
 
+def test_a_plan_says_when_only_the_newest_requests_were_read(folder, monkeypatch):
+    assert "only the newest" not in " ".join(as_json("plan", folder, "--rate", 1)["notes"])
+    monkeypatch.setattr("vllm_probe.analysis.simulate.recorded.MAX_REQUESTS", 100)
+    assert "only the newest" in " ".join(as_json("plan", folder, "--rate", 1)["notes"])
+
+
 def test_a_request_with_several_samples_counts_once_and_costs_them_all(folder):
     recorded, rows = load_recorded(resolve([str(folder)]), ALL_TIME, FOR_PLANS)
     traffic = traffic_of([row for row in rows for _ in range(2)], 16, False)

@@ -10,16 +10,16 @@ from vllm_probe.analysis.read.engine import engines
 from vllm_probe.analysis.read.history import SavedLaunch, within
 from vllm_probe.analysis.read.losses import find_losses
 from vllm_probe.analysis.read.paths import Inputs, group_by_run, read_launch
-from vllm_probe.analysis.read.rows import read_requests, read_steps
+from vllm_probe.analysis.read.rows import MAX_REQUESTS, read_requests, read_steps
 from vllm_probe.analysis.read.selection import Period
 from vllm_probe.analysis.simulate.costs import StepCosts, fit_costs
 from vllm_probe.analysis.simulate.outcome import Gap, Outcome, Served, quantile
 from vllm_probe.analysis.simulate.server import CannotReplayError, Server
-from vllm_probe.analysis.simulate.traffic import Traffic, by_call, traffic_of
+from vllm_probe.analysis.simulate.traffic import Traffic, traffic_of
 from vllm_probe.formats import layout
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.rollup import SizedSteps, StepSums
-from vllm_probe.ledger.finished import as_one
+from vllm_probe.ledger.finished import as_one, by_request
 from vllm_probe.ledger.sizes import count_sizes
 from vllm_probe.ledger.step import Step
 from vllm_probe.wording import counted
@@ -94,7 +94,7 @@ def server_of(inputs: Inputs) -> Server:
 def served(rows: list[RequestRow]) -> list[Served]:
     return [
         Served(row.monotonic_us, row.first_token_us or row.end_us, row.end_us, row.output_tokens, n)
-        for n, call in enumerate(by_call(rows))
+        for n, call in enumerate(by_request(rows))
         for row in call
     ]
 
@@ -108,7 +108,7 @@ def load_recorded(
     """
     server, rows = server_of(inputs), read_requests(inputs, asked)
     answered = [row for row in rows if row.first_token_us and row.prompt_tokens * row.output_tokens]
-    if (count := len(by_call(answered))) < bounds.least_requests:
+    if (count := len(by_request(answered))) < bounds.least_requests:
         raise TooFewRequestsError(
             f"that period has {counted(count, 'finished request')}, and a replay needs "
             f"{bounds.least_requests}"
@@ -122,10 +122,12 @@ def load_recorded(
         saved, steps = within(SavedLaunch(inputs.folders).saved, period), []
         rollups = [each.read(SizedSteps) for each in saved if each.series == layout.SCHEDULER]
     recorded = recorded_of(server, chosen, steps, rollups)
+    if len(rows) >= MAX_REQUESTS:
+        recorded.notes.append("That period has too many requests, so only the newest were read.")
     if 20 * (len(rows) - len(answered)) > len(rows):
         share = 1 - len(answered) / len(rows)
         recorded.notes.append(f"{share:.0%} of the requests got no token, and are not replayed.")
-    return recorded, list(map(as_one, by_call(rows)))
+    return recorded, list(map(as_one, by_request(rows)))
 
 
 def recorded_of(
@@ -190,7 +192,7 @@ def _window(rows: list[RequestRow], bounds: Bounds, around_us: int | None) -> li
     while first and (rows[first].scheduled_us or 0) - rows[first].queued_us >= _QUEUED_US:
         first -= 1
     # Whole calls, and enough of them.
-    starts = [0, *accumulate(map(len, by_call(rows)))]
+    starts = [0, *accumulate(map(len, by_request(rows)))]
     low = min(bisect_right(starts, first), len(starts) - bounds.least_requests) - 1
     high = max(bisect_left(starts, first + count), low + bounds.least_requests)
     return rows[starts[low] : starts[high]]

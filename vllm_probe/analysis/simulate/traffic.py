@@ -12,7 +12,7 @@ from statistics import median, median_low, pstdev
 from typing import NamedTuple
 
 from vllm_probe.formats.request import RequestRow
-from vllm_probe.ledger.finished import as_one
+from vllm_probe.ledger.finished import as_one, by_request
 
 # A client that waits for its answer sends the next request within the first of these times. At a
 # high rate, only the second tells that from chance.
@@ -108,17 +108,12 @@ class Traffic:
         return Traffic(requests, self.segments * copies)
 
 
-def by_call(rows: Sequence[RequestRow]) -> list[list[RequestRow]]:
-    """Rows in order of arrival, with each request's samples or prompts together."""
-    return [list(own) for _, own in groupby(rows, attrgetter("monotonic_us", "id"))]
-
-
 def traffic_of(rows: Sequence[RequestRow], block_tokens: int, caching: bool) -> Traffic:
     """`rows` are in order of arrival, and each has a token of prompt and one of output."""
     paths, segments = _segments(rows, block_tokens) if caching else ([()] * len(rows), [])
     # Where the API server did not say, it takes as long as for requests that found the engine idle.
     least_us = sorted(row.queued_us for row in rows)[len(rows) // 10]
-    calls, requests = by_call(rows), list[Request]()
+    calls, requests = by_request(rows), list[Request]()
     for number, call in enumerate(calls):
         first = min(call, key=attrgetter("queued_us"))
         before_us = min(first.queued_us, least_us) if first.sent_us is None else first.sent_us

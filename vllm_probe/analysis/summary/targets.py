@@ -1,6 +1,6 @@
 """The share of requests that met the latency targets, and what that means for the advice."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from vllm_probe.causes.finding import Finding
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.slo import ENOUGH_REQUESTS, MET_SHARE, Slo
 from vllm_probe.formats.totals import Totals
-from vllm_probe.ledger.finished import ORDINARY, UNKNOWN, meets
+from vllm_probe.ledger.finished import ORDINARY, UNKNOWN, by_request, meets
 from vllm_probe.wording import counted, listed, percent, percent_below, whole
 
 # A period's first forward may be for a request that arrived before it.
@@ -49,10 +49,7 @@ class Met(Struct):
 
     @classmethod
     def of_rows(cls, slo: Slo, rows: Iterable[RequestRow]) -> "Met":
-        requests: dict[object, list[RequestRow]] = defaultdict(list)
-        for row in rows:
-            requests[row.run, row.dp_rank, row.id, row.monotonic_us].append(row)
-        judged = [met for own in requests.values() if (met := meets(own, slo)) is not None]
+        judged = [met for own in by_request(rows) if (met := meets(own, slo)) is not None]
         return cls(slo.given, len(judged), round(sum(judged) / len(judged), 6) if judged else None)
 
     @property

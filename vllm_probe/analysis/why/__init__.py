@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from operator import attrgetter
 from statistics import median
@@ -32,7 +32,7 @@ from vllm_probe.formats.stall import SUSPENDED_SERVER, Stall
 from vllm_probe.formats.totals import FREEZE_US, Totals, Wait
 from vllm_probe.ledger import parts
 from vllm_probe.ledger.counting import count_stalls, output_part
-from vllm_probe.ledger.finished import as_one
+from vllm_probe.ledger.finished import as_one, by_request
 from vllm_probe.ledger.request_parts import DELAYS, MAIN_SHARE, SUMS, main_cause
 from vllm_probe.ledger.slow_rule import API_DELAY_FROM_US
 from vllm_probe.ledger.step import Step
@@ -114,7 +114,8 @@ class _LateStep(Struct):
 
 
 def explain_requests(database: Database, found: Found, notes: list[str]) -> Answer:
-    rows = sorted(_each_once(found.rows), key=lambda row: (-row.end_us, row.monotonic_us))
+    rows = list(map(as_one, by_request(found.rows)))
+    rows.sort(key=lambda row: (-row.end_us, row.monotonic_us))
     if len(rows) > _MAX_REQUESTS:
         notes.append(f"These are the {_MAX_REQUESTS} longest of {len(rows):,} requests.")
         del rows[_MAX_REQUESTS:]
@@ -165,14 +166,6 @@ def explain_rows(recording: Recording, rows: list[RequestRow]) -> tuple[list[Req
 def _wall_period(rows: list[RequestRow], moment: Period | None) -> Period:
     lives = [Period(row.time_unix_us, row.time_unix_us + row.end_us) for row in rows]
     return _hull([*lives, moment] if moment else lives)
-
-
-def _each_once(rows: list[RequestRow]) -> Iterator[RequestRow]:
-    """Of a request's samples, the last to end stands for it. Its inputs are one long prompt."""
-    siblings: dict[object, list[RequestRow]] = defaultdict(list)
-    for row in rows:
-        siblings[row.run, row.dp_rank, row.id, row.monotonic_us].append(row)
-    return map(as_one, siblings.values())
 
 
 def _test_advice(causes: list[Behind], inputs: Inputs, around_us: int) -> None:
