@@ -27,6 +27,8 @@ _ALL_REDUCE_OPERATOR = re.compile(r"all_?reduce")
 _REDUCING_OPERATOR = re.compile(r"all_?reduce|reduce_scatter")
 # This one calls the group's method, which is wrapped already.
 _OPERATOR_WITH_TARGET = "vllm.all_reduce"
+# torch's own collectives only begin a transfer. It has ended when the wait returns.
+_ASYNC_OPERATORS, _WAIT_OPERATOR = "_c10d_functional.", "_c10d_functional.wait_tensor"
 _NO_REGION: Timer = nullcontext()
 
 Fault = Callable[[Exception], None]
@@ -227,14 +229,33 @@ class Marks(_Watcher):
         self._all_reduce = region(Target(None, "", ALL_REDUCE))
         self._open_block: Block | None = None
         self._open_timer = _NO_REGION
+        # The timer of a reduction that has begun, and the part before it.
+        self._reducing: tuple[Timer, Part | None] | None = None
 
     def remove(self) -> None:
         super().remove()
         # Still open only if the forward failed, and then its own error is the one to pass on.
-        timer, self._open_timer, self._open_block = self._open_timer, _NO_REGION, None
-        timer.__exit__(RuntimeError, RuntimeError(), None)
+        timers = self._reducing[0] if self._reducing else _NO_REGION, self._open_timer
+        self._reducing, self._open_timer, self._open_block = None, _NO_REGION, None
+        for timer in timers:
+            timer.__exit__(RuntimeError, RuntimeError(), None)
+
+    def _wrap(self, name: str, call: Call) -> Call:
+        if name != _WAIT_OPERATOR:
+            return super()._wrap(name, call)
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            if get_ident() == self._thread:
+                self._end_reduce()
+            return result
+
+        return wait
 
     def _run_part(self, part: Part, call: Call, args: Any, kwargs: Any) -> Any:
+        if self._reducing:
+            # Inductor may move a multiply before the wait, and regions must nest.
+            self._end_reduce()
         timer, embed, is_last, awaits_reduce, timer_after, final_norm = self._marked[part]
         if part.block is not self._open_block:
             if embed:
@@ -249,13 +270,24 @@ class Marks(_Watcher):
 
     def _run_reduce(self, name: str, call: Call, args: Any, kwargs: Any) -> Any:
         is_ours = name != _OPERATOR_WITH_TARGET and _ALL_REDUCE_OPERATOR.search(name)
-        with self._all_reduce if is_ours else _NO_REGION:
-            result = call(*args, **kwargs)
-        if self._open_block and self._part and (marked := self._marked[self._part]).is_last:
+        self._end_reduce()
+        timer = self._all_reduce if is_ours else _NO_REGION
+        timer.__enter__()
+        self._reducing = timer, self._part
+        result = call(*args, **kwargs)
+        if not name.startswith(_ASYNC_OPERATORS):
+            self._end_reduce()
+        return result
+
+    def _end_reduce(self) -> None:
+        if self._reducing is None:
+            return
+        (timer, part), self._reducing = self._reducing, None
+        timer.__exit__(None, None, None)
+        if self._open_block and part and (marked := self._marked[part]).is_last:
             self._switch(None, marked.timer_after)
             if marked.final_norm:
                 _mark(marked.final_norm)
-        return result
 
     def _switch(self, block: Block | None, timer: Timer) -> None:
         ended, self._open_timer, self._open_block = self._open_timer, timer, block

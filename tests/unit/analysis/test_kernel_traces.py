@@ -44,6 +44,13 @@ def test_every_kernel_gets_its_true_region(layer):
     assert [(name, region) for (name, _), region in zip(step, regions, strict=True)] == step
 
 
+def test_the_wait_for_a_collective_is_that_collectives():
+    wait = "_c10d_functional::wait_tensor"
+    names = "_c10d_functional::all_reduce_", "aten::empty", wait, "c10d::_allgather_base_", wait
+    regions = regions_of(tuple(map(kind_of, names)))
+    assert (regions[2], regions[4]) == ("tp.all_reduce", "comm.other")
+
+
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.sampled_from(Kind), max_size=30))
 def test_any_order_of_kernels_gets_one_region_each(kinds):

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -247,20 +247,80 @@ def call(x, layers):
 """
 
 
-def test_experts_and_a_fused_all_reduce_are_found_by_name():
+@contextmanager
+def running(source, **names):
     model = Transformer(2, HIDDEN)
     model.do_not_compile = False
     for layer in model.layers:
         layer.mlp = FusedMoE()
     code = ModuleType("generated")
-    exec(GPU_CODE, vars(code))
+    exec(source, vars(code))
+    vars(code).update(names)
     code.triton_tem_fused_mm_0 = SimpleNamespace(run=lambda *_, **__: device.cuda.kernel(1))
     code.triton_poi_fused_moe_forward_1 = SimpleNamespace(run=lambda _: device.cuda.kernel(0.125))
     run = partial(code.call, torch.ones(1), model.layers)
     with patch.object(PyCodeCache, "modules", [code]), probed(model, run) as rig:
-        rig.step(run)
-        times = {name: (r["count"], r["self_ms"]) for name, r in last_regions(rig).items()}
+        rig.run = run
+        yield rig
+
+
+def counts_and_times(rig):
+    rig.step(rig.run)
+    return {name: (r["count"], r["self_ms"]) for name, r in last_regions(rig).items()}
+
+
+def test_experts_and_a_fused_all_reduce_are_found_by_name():
+    with running(GPU_CODE) as rig:
+        times = counts_and_times(rig)
     assert times["layer.full_attn"] == (2, 4)
     assert times["layer.moe"] == (2, 6)
     assert times["tp.all_reduce"] == (4, 1)
     assert times["layer.norms"] == (3, 0.25)
+
+
+# What it writes where vLLM leaves the all-reduce to torch, as over gloo.
+ASYNC_CODE = """
+from torch._inductor.select_algorithm import extern_kernels
+
+def call(x, layers):
+    for layer in layers:
+        triton_tem_fused_mm_0.run(x, layer.self_attn.q_proj.weight.t())
+        triton_tem_fused_mm_0.run(x, layer.self_attn.o_proj.weight.t())
+        torch.ops._c10d_functional.all_reduce_(x)
+        torch.ops._c10d_functional.wait_tensor(x)
+        triton_poi_fused_moe_forward_1.run(x)
+        torch.ops.marks.moe_forward(x)
+        torch.ops._c10d_functional.all_reduce_(x)
+        torch.ops._c10d_functional.wait_tensor(x)
+"""
+
+
+def with_collectives(wait):
+    own = SimpleNamespace(all_reduce_=lambda _: kernel(0.25), wait_tensor=wait)
+    return SimpleNamespace(ops=SimpleNamespace(marks=torch.ops.marks, _c10d_functional=own))
+
+
+def test_an_all_reduce_that_is_only_begun_lasts_until_its_wait_returns():
+    with running(ASYNC_CODE, torch=with_collectives(lambda _: kernel(5))) as rig:
+        times = counts_and_times(rig)
+    assert times["tp.all_reduce"] == (4, 21)
+    assert times["layer.norms"] == (3, 0.25)
+    assert (times["layer.full_attn"], times["layer.moe"]) == ((2, 4), (2, 6))
+
+
+def test_an_all_reduce_with_no_wait_before_the_next_block_ends_there():
+    source = ASYNC_CODE.replace("torch.ops._c10d_functional.wait_tensor(x)", "", 1)
+    with running(source, torch=with_collectives(lambda _: kernel(5))) as rig:
+        times = counts_and_times(rig)
+    assert (times["layer.full_attn"], times["layer.moe"]) == ((2, 4), (2, 6))
+    assert (times["tp.all_reduce"][0], rig.faults) == (4, [])
+
+
+def test_a_wait_that_fails_passes_its_error_on_and_spoils_no_later_forward():
+    wait = Mock()
+    with running(ASYNC_CODE, torch=with_collectives(wait)) as rig:
+        wait.side_effect = KeyError
+        with pytest.raises(KeyError):
+            rig.step(rig.run)
+        wait.side_effect = lambda _: kernel(5)
+        assert counts_and_times(rig)["tp.all_reduce"] == (4, 21)

@@ -78,6 +78,9 @@ def regions_of(kinds: tuple[Kind, ...]) -> list[str]:
             regions[index] = ALL_REDUCE
         elif kind is Kind.ANY_COLLECTIVE and kinds[index + 1 : index + 2] == (Kind.NORM,):
             regions[index] = ALL_REDUCE
+        elif kind is Kind.COLLECTIVE_WAIT:
+            begun = _positions(kinds, Kind.ALL_REDUCE, Kind.OTHER_COLLECTIVE, within=range(index))
+            regions[index] = regions[begun[-1]] if begun else OTHER_TRANSFERS
         elif kind is Kind.UNKNOWN and _is_inside_a_block(kinds, index):
             regions[index] = placed[index]
     return regions + [UNCLASSIFIED if kind is Kind.UNKNOWN else _DRAFT for kind in kinds[end:]]

@@ -19,6 +19,8 @@ class Kind(IntEnum):
     # RCCL gives every collective one name.
     ANY_COLLECTIVE = auto()
     OTHER_COLLECTIVE = auto()
+    # On a CPU, the wait for a collective that was only begun.
+    COLLECTIVE_WAIT = auto()
     COPY_ON_DEVICE = auto()
     COPY_TO_HOST = auto()
     LOOKUP = auto()
@@ -46,6 +48,7 @@ RULES: list[tuple[Kind, str]] = [
     # NCCL, vLLM's custom all-reduce, symmetric memory, FlashInfer's fusion and ROCm's quick reduce.
     (Kind.ALL_REDUCE, r"all_?reduce|cross_device_reduce_[12]stage|quickreduce"),
     (Kind.ALL_REDUCE, r"reduce_scatter_cross_device_store"),
+    (Kind.COLLECTIVE_WAIT, r"^_c10d_functional::wait_tensor"),
     (Kind.ANY_COLLECTIVE, r"[nr]ccl(Dev)?_?(Kernel_?)?Generic|msccl"),
     (Kind.OTHER_COLLECTIVE, r"nccl|all_?gather|reduce_?scatter|^c10d::"),
     # torch's own kernels, and on a CPU its operators.
