@@ -32,7 +32,7 @@ groups:
           summary: "{{ $labels.instance }} has requests running, and no step has ended for a minute."
           description: "`vllm-probe top` says whether a process is suspended; `explain` has the stacks."
 
-      # The share of requests' time that each cause cost.
+      # The share of requests' time that each cause cost. A nearly idle server has none.
       - record: vllm_probe:delay_share:rate5m
         expr: |
           rate(vllm_probe_delay_seconds_total[5m])

@@ -34,13 +34,15 @@ def _series(text, instance):
 def assert_alerts_agree(cases, tmp_path):
     """A case is an answer, with /metrics before and after its load.
 
-    Each becomes an instance in a real Prometheus, which serves that load again every minute.
+    Each becomes an instance in a real Prometheus, which serves that load again every minute. One
+    with a finding is served ten times as often, since the alerts ignore a nearly idle server.
     """
     inputs, first, advised = [], {}, {}
     for instance, (answer, before, after) in enumerate(cases):
-        earlier = _series(before, instance)
+        earlier, times = _series(before, instance), 10 if answer.kind else 1
         for name, value in _series(after, instance).items():
-            values = "1x12" if "_info{" in name else f"0+{value - earlier.get(name, 0):f}x12"
+            added = times * (value - earlier.get(name, 0))
+            values = "1x12" if "_info{" in name else f"0+{added:f}x12"
             inputs.append({"series": name, "values": values})
         if answer.kind:
             first[selector(instance=instance, cause=answer.kind)] = 1

@@ -45,12 +45,13 @@ def useless_drafts():
     return features.chats("drafts", users=4, requests=6, tokens=64, **options)
 
 
-# The traffic before, the traffic that is watched, and its first finding and limit.
+# The traffic before, the traffic that is watched, its first finding, and the limits that hold.
 CASES = {
     "healthy": (list, lambda: clients(3, 6, 40, 80), None, None),
     "few sequences": (list, lambda: clients(24, 3, 40, 60), "queueing", "max_num_seqs"),
     "full cache": (list, lambda: clients(8, 1, 1400, 330), "preemption", "kv_cache"),
-    "overload": (list, lambda: arrivals(140, 14, 900, 16), "overloaded", "max_num_seqs"),
+    # By turns, prompts fill its steps and requests fill its batch.
+    "overload": (list, lambda: arrivals(140, 14, 900, 16), "overloaded", "max_num_seqs", "other"),
     "fall in hits": (
         lambda: clients(1, 130, 20, 2, (1, 2000)),
         lambda: clients(1, 36, 2020, 2),
@@ -98,7 +99,7 @@ def assert_every_source_names_it(name, server, prometheus):
             top = pool.submit(probe_command, "top", server.url)
             return probe_json("summary", server.url), top.result().stdout
 
-    kind, limit = CASES[name][2:]
+    kind, *limits = CASES[name][2:]
     (at_url, top), period = plant(name, server, watch)
     found = [
         at_url,
@@ -107,7 +108,7 @@ def assert_every_source_names_it(name, server, prometheus):
     for summary in found:
         print(f"{name}, {summary['source']}: {summary['verdict']}")
         assert problems(summary)[:1] == [kind] * bool(kind), summary
-        assert summary["scheduler"]["limit"] == limit, summary
+        assert summary["scheduler"]["limit"] in limits, summary
     assert " ".join(top.split()).startswith(at_url["verdict"] if kind else "No problem shows"), top
     return found
 
