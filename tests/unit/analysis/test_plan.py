@@ -150,6 +150,17 @@ def test_a_change_that_does_not_help_is_not_offered(tmp_path):
     assert first["advice"].startswith("Leave --max-num-seqs as it is")
 
 
+def test_a_gain_at_sizes_that_were_never_seen_is_untested_and_not_denied(tmp_path):
+    knobs = {"requests": 8, "long_every": 3, "per_second": 3, "output_tokens": (5, 10)}
+    before = simulate(tmp_path / "a", **knobs)
+    first = problems(summary(before.folder))[0]
+    (change,) = first["changes"]
+    assert "untested, because a replay's gain depends on steps of a size" in first["advice"]
+    assert change["predicted"] is None
+    after = simulate(tmp_path / "b", max_num_batched_tokens=change["value"], **knobs)
+    assert after.inter_token_ms(0.99) < before.inter_token_ms(0.99) / 2
+
+
 @pytest.mark.parametrize("flags", [{}, {"max_num_seqs": 64}, {"max_num_batched_tokens": 512}])
 def test_too_much_work_is_called_that_whatever_the_flags(flags, tmp_path):
     served = simulate(tmp_path, **OVERLOAD | flags)

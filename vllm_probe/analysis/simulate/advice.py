@@ -12,11 +12,12 @@ from vllm_probe.analysis.simulate.capacity import (
     replicas_for,
     sustainable_per_s,
 )
+from vllm_probe.analysis.simulate.costs import EXPECTED
 from vllm_probe.analysis.simulate.planner import Planner, Scenario
 from vllm_probe.analysis.simulate.recorded import FOR_ADVICE, load_recorded
 from vllm_probe.analysis.simulate.search import Search, values_toward
 from vllm_probe.analysis.simulate.server import MODELLED_FLAGS, CannotReplayError
-from vllm_probe.causes.finding import UNTESTED, Finding
+from vllm_probe.causes.finding import UNTESTED, Finding, Setting
 from vllm_probe.causes.flags import NAMES
 from vllm_probe.formats.request import RequestRow
 from vllm_probe.formats.slo import MET_SHARE, Slo
@@ -28,6 +29,7 @@ SCHEDULING = ("queueing", "preemption", "prefill_interference")
 # Only requests this near the worst moment are read.
 _NEAR_US = 600_000_000
 _MET = "The requests around then met the targets, so this needs no restart."
+_UNSEEN = "a replay's gain depends on steps of a size that this run did not have"
 
 
 def worst_moment_us(totals: Totals) -> int | None:
@@ -93,26 +95,37 @@ def _with_best_value(finding: Finding, planner: Planner, search: Search) -> Find
     name, flags = NAMES[first.flag], planner.recorded.server.flags
     beside = {NAMES[each.flag]: each.value for each in others if each.value is not None}
     values = values_toward(first, flags)
+    tries, advised = [{name: value, **beside} for value in values], {name: first.value, **beside}
     try:
-        tries = ({name: value, **beside} for value in values)
-        best = search.best_of(tries, advised={name: first.value, **beside})
+        best = search.best_of(tries, advised=advised)
         predicted = best and planner.predict(Scenario(best))
+        # A shorter prefill lies between steps that were seen, so doubt about its cost is no reason
+        # to deny a gain. Larger batches lie beyond them, where the expected cost is only a guess.
+        may_gain = not best and finding.kind == "prefill_interference"
+        if may_gain and (likely := Search(planner, EXPECTED).best_of(tries, advised=advised)):
+            return _untested(_with_value(finding, likely[name]), _UNSEEN)
     except CannotReplayError as error:
         return _untested(finding, error)
     replay = f"replay of {counted(len(planner.recorded.traffic.calls), 'request')}"
     if not (best and predicted):
-        aim = "met the targets more often" if planner.slo else "was better overall"
+        aim = "clearly met the targets more often" if planner.slo else "was clearly better"
         advice = (
             f"Leave {first.flag} as it is: in a {replay}, no value that was tried "
             f"({', '.join(map(str, values))}) {aim}. `vllm-probe plan` tries other flags, and "
             "says how many replicas this load needs."
         )
         return replace(finding, advice=advice, changes=())
-    change = replace(first, value=best[name], predicted=predicted)
+    finding = _with_value(finding, best[name])
     effect = f"In a {replay}, {predicted.describe(planner.figures, planner.replayed)}."
-    advice = str(finding.advice).replace(str(first), str(change)).replace(UNTESTED, effect)
-    changes = [change, *(replace(each, predicted=predicted) for each in others)]
-    return replace(finding, advice=advice, changes=changes)
+    changes = [replace(each, predicted=predicted) for each in finding.changes]
+    return replace(finding, advice=str(finding.advice).replace(UNTESTED, effect), changes=changes)
+
+
+def _with_value(finding: Finding, value: Setting) -> Finding:
+    first, *others = finding.changes
+    change = replace(first, value=value)
+    advice = str(finding.advice).replace(str(first), str(change))
+    return replace(finding, advice=advice, changes=[change, *others])
 
 
 def overload_finding(planner: Planner, rows: list[RequestRow]) -> Finding | None:

@@ -25,6 +25,8 @@ _LEAST_MET_GAIN = 0.02
 # Of several values, the nearest to the present one is taken that has this share of the best's gain.
 _NEAR_BEST = 0.9
 _MAX_FLAGS, _MAX_STEP_TOKENS, _MAX_SEQS = 3, 32_768, 1024
+# Sizes that were never seen count as slow, so that no promised gain rests on a guess.
+_CAUTIOUS = Lean(1)
 
 
 class _Score(NamedTuple):
@@ -34,8 +36,8 @@ class _Score(NamedTuple):
 
 
 class Search:
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
+    def __init__(self, planner: Planner, lean: Lean = _CAUTIOUS) -> None:
+        self._planner, self._lean = planner, lean
         self._scores: dict[Limits, _Score] = {}
         self._recorded = self._score_of(planner.as_recorded)
         self._scores[planner.limits] = self._recorded
@@ -104,10 +106,10 @@ class Search:
         return 0 if is_slower else old.badness - new.badness
 
     def _score(self, changes: Changes) -> _Score:
-        """Sizes that were never seen count as slow, so that no advice rests on a guess."""
         limits = self._planner.limits_with(changes)
         if limits not in self._scores:
-            self._scores[limits] = self._score_of(self._planner.outcome(Scenario(changes), Lean(1)))
+            outcome = self._planner.outcome(Scenario(changes), self._lean)
+            self._scores[limits] = self._score_of(outcome)
         return self._scores[limits]
 
     def _score_of(self, outcome: Outcome) -> _Score:
