@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from statistics import median
 
 import pytest
 
@@ -172,9 +173,12 @@ def test_huge_prompts_that_hold_up_the_tokenizer(server, tmp_path):
 
 
 def test_a_stopped_worker(server, tmp_path):
+    # On any host, the request must outlast the gauge's refresh, and be shorter than the stop.
+    step_ms = median(server.client.stream(user("pace", 1, 12, 50)[0]).gaps_ms)
+    tokens = min(2000, round(1000 * STOPPED_S / 4 / step_ms))
     since = engine_checks.moment()
     with ThreadPoolExecutor(1) as pool:
-        streaming = pool.submit(server.client.stream, user("stopped", 1, 12, 150)[0])
+        streaming = pool.submit(server.client.stream, user("stopped", 1, 12, tokens)[0])
         until(lambda: server.metric("vllm_probe_requests", state="running"), 10, "request")
         with stopped(server.pid_of(tp_rank=0)):
             time.sleep(STOPPED_S)
